@@ -1,0 +1,1 @@
+//! An epoll/kqueue reactor with Netty's event-loop model.
