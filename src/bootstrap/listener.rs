@@ -1,0 +1,181 @@
+//! A listening address, as any thread controls it, and the count of its connections.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Weak};
+use std::{fmt, io};
+
+use crate::event_loop::{Latch, LoopId};
+use crate::sync::{AtomicUsize, Mutex, Ordering::SeqCst, lock};
+use crate::sys::socket::Socket;
+use crate::wire::SocketFile;
+use crate::{Address, Error, Promise};
+
+/// One loop's accepting, as other threads see it.
+pub(super) trait Accepting: Send + Sync {
+    /// Has it look at the [`Control`] again.
+    fn nudge(self: Arc<Self>);
+    fn duplicate_socket(&self) -> Option<io::Result<OwnedFd>>;
+}
+
+pub(super) struct Control {
+    pub(super) address: Address,
+    limit: usize,
+    open: AtomicUsize,
+    is_paused: AtomicBool,
+    is_closed: AtomicBool,
+    /// An acceptor is out of descriptors, so a connection's end is worth a nudge.
+    pub(super) is_stalled: AtomicBool,
+    acceptors: Mutex<Vec<(LoopId, Weak<dyn Accepting>)>>,
+    file: Mutex<Option<SocketFile>>,
+    sockets: AtomicUsize,
+    all_closed: Latch<()>,
+}
+
+impl Control {
+    pub(super) fn new(address: Address, limit: usize, file: Option<SocketFile>) -> Arc<Control> {
+        Arc::new(Control {
+            address,
+            limit,
+            open: AtomicUsize::new(0),
+            is_paused: AtomicBool::new(false),
+            is_closed: AtomicBool::new(false),
+            is_stalled: AtomicBool::new(false),
+            acceptors: Mutex::default(),
+            file: Mutex::new(file),
+            sockets: AtomicUsize::new(0),
+            all_closed: Latch::default(),
+        })
+    }
+
+    pub(super) fn enlist(&self, on: LoopId, acceptor: Weak<dyn Accepting>) {
+        lock(&self.acceptors).push((on, acceptor));
+    }
+
+    fn acceptors(&self) -> Vec<Arc<dyn Accepting>> {
+        lock(&self.acceptors).iter().filter_map(|(_, acceptor)| acceptor.upgrade()).collect()
+    }
+
+    fn nudge(&self) {
+        self.acceptors().into_iter().for_each(Accepting::nudge);
+    }
+
+    pub(super) fn close(&self) {
+        self.is_closed.store(true, SeqCst);
+        self.nudge();
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.is_closed.load(SeqCst)
+    }
+
+    pub(super) fn is_accepting(&self) -> bool {
+        !self.is_paused.load(SeqCst) && !self.is_closed() && self.open.load(SeqCst) < self.limit
+    }
+
+    /// Takes a place under the limit, if there is one and the listener is accepting.
+    pub(super) fn reserve(self: &Arc<Self>) -> Option<Place> {
+        let one_more = |open| (open < self.limit && self.is_accepting()).then_some(open + 1);
+        self.open.fetch_update(SeqCst, SeqCst, one_more).ok().map(|_| Place(Arc::clone(self)))
+    }
+}
+
+/// One connection's place under the limit.
+pub(super) struct Place(Arc<Control>);
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        let control = &self.0;
+        let was_full = control.open.fetch_sub(1, SeqCst) == control.limit;
+        if was_full || control.is_stalled.load(SeqCst) && control.is_stalled.swap(false, SeqCst) {
+            control.nudge();
+        }
+    }
+}
+
+/// One of a listener's sockets. The last to close announces it.
+pub(super) struct ListeningSocket {
+    pub(super) socket: Socket,
+    /// After `socket`, so that it is dropped after it.
+    _counted: Counted,
+}
+
+struct Counted(Arc<Control>);
+
+impl ListeningSocket {
+    pub(super) fn new(socket: Socket, control: &Arc<Control>) -> ListeningSocket {
+        control.sockets.fetch_add(1, SeqCst);
+        ListeningSocket { socket, _counted: Counted(Arc::clone(control)) }
+    }
+}
+
+impl AsFd for ListeningSocket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        if self.0.sockets.fetch_sub(1, SeqCst) == 1 {
+            drop(lock(&self.0.file).take());
+            self.0.all_closed.announce(());
+        }
+    }
+}
+
+/// An address that a [`Server`](super::Server) is listening on. Clones are cheap, and dropping one
+/// changes nothing: it listens until it is closed or its loop shuts down.
+#[derive(Clone)]
+pub struct Listener(pub(super) Arc<Control>);
+
+impl Listener {
+    /// Returns the address, with the real port if 0 was asked for.
+    pub fn address(&self) -> &Address {
+        &self.0.address
+    }
+
+    /// Returns how many of its connections are open. An accept that is under way counts as one.
+    pub fn connections(&self) -> usize {
+        self.0.open.load(SeqCst)
+    }
+
+    /// Stops accepting. Clients wait in the kernel's backlog.
+    pub fn pause(&self) {
+        self.0.is_paused.store(true, SeqCst);
+    }
+
+    /// Undoes [`pause`](Self::pause).
+    pub fn resume(&self) {
+        self.0.is_paused.store(false, SeqCst);
+        self.0.nudge();
+    }
+
+    /// Stops listening, and leaves its connections open. The promise resolves once the address is
+    /// free. A Unix socket's file is removed.
+    pub fn close(&self) -> Promise<()> {
+        self.0.close();
+        let first_loop = lock(&self.0.acceptors).first().map(|&(on, _)| on);
+        self.0.all_closed.promise(first_loop)
+    }
+
+    /// Stops listening, and gives the socket back with its backlog, for another process to take over.
+    /// Under [`per_loop`](super::Server::per_loop) that is one loop's socket.
+    ///
+    /// # Errors
+    ///
+    /// It has closed, or the process is out of descriptors; then nothing changes.
+    pub fn detach(&self) -> io::Result<OwnedFd> {
+        let duplicate = self.0.acceptors().iter().find_map(|acceptor| acceptor.duplicate_socket());
+        let socket = duplicate.unwrap_or_else(|| Err(Error::Closed.into()))?;
+        lock(&self.0.file).take().into_iter().for_each(SocketFile::keep);
+        self.0.close();
+        Ok(socket)
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Listener").field(self.address()).finish()
+    }
+}

@@ -1,0 +1,378 @@
+//! What user code can do to a stream channel on its own loop.
+
+use std::any::Any;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::Duration;
+use std::{fmt, io};
+
+use super::deadlines::Kind;
+use super::handler::Encode;
+use super::state::{Conn, Flags, Link};
+use super::{ChannelOptions, Channels, Entry, Handler};
+use crate::error::{Describe, invalid};
+use crate::event_loop::LoopId;
+use crate::sys::ancillary::{self, Credentials};
+use crate::sys::socket::Socket;
+use crate::table::{Key, impl_id_traits};
+use crate::wire::Family;
+use crate::{Address, CloseReason, Context, Error, Event, Layer, Output, Pipeline};
+
+/// Names a stream channel whose outbound message is `M`, on its loop.
+///
+/// A stale or foreign id gives an error; it never reaches another connection.
+pub struct ChannelId<M: ?Sized = [u8]> {
+    owner: LoopId,
+    pub(crate) key: Key,
+    message: PhantomData<fn(&M)>,
+}
+
+impl_id_traits!(ChannelId);
+
+impl<M: ?Sized> ChannelId<M> {
+    pub(super) fn new(owner: LoopId, key: Key) -> ChannelId<M> {
+        ChannelId { owner, key, message: PhantomData }
+    }
+}
+
+impl<S> Context<S> {
+    /// Lends a channel of this loop, to write to it, pause it or close it.
+    ///
+    /// # Errors
+    ///
+    /// It has closed or moved, belongs to another loop, or has been upgraded to another message type.
+    #[inline]
+    pub fn channel<M: ?Sized + 'static>(
+        &mut self,
+        id: ChannelId<M>,
+    ) -> io::Result<Channel<'_, M, S>> {
+        let key = self.live_key(id)?;
+        self.channel_by_key(key)
+    }
+
+    #[inline]
+    pub(super) fn channel_by_key<M: ?Sized + 'static>(
+        &mut self,
+        key: Key,
+    ) -> io::Result<Channel<'_, M, S>> {
+        let encoder = self.entry(key).ok_or(Error::Closed)?.conn.pipeline.encoder();
+        match encoder.downcast_ref() {
+            Some(&encode) => Ok(Channel::new(self, key, encode)),
+            None => Err(invalid("the channel has been upgraded to another message type")),
+        }
+    }
+
+    #[inline]
+    pub(super) fn live_key<M: ?Sized>(&mut self, id: ChannelId<M>) -> io::Result<Key> {
+        self.check_owner(id.owner)?;
+        match self.channels().streams.get(id.key) {
+            Some(conn) if conn.stream.is_live() => Ok(id.key),
+            _ => Err(Error::Closed.into()),
+        }
+    }
+}
+
+/// A stream channel whose outbound message is `M`, lent by a loop whose state is `S`.
+///
+/// A handler is given its own; [`Context::channel`] lends any other. It dereferences to the loop's
+/// [`Context`].
+pub struct Channel<'a, M: ?Sized = [u8], S: 'static = ()> {
+    pub(super) cx: &'a mut Context<S>,
+    pub(super) key: Key,
+    encode: Encode<M>,
+}
+
+/// Only `on_close` removes a channel, and that cannot run while this borrows the loop.
+const STILL_THERE: &str = "a lent channel is in its loop's table";
+
+impl<'a, M: ?Sized, S> Channel<'a, M, S> {
+    #[inline]
+    pub(super) fn new(cx: &'a mut Context<S>, key: Key, encode: Encode<M>) -> Self {
+        Channel { cx, key, encode }
+    }
+
+    #[inline]
+    pub(super) fn own(&mut self) -> Entry<'_, S> {
+        self.cx.entry(self.key).expect(STILL_THERE)
+    }
+
+    #[inline]
+    fn conn(&self) -> &Conn<S> {
+        self.cx.upper.get::<Channels<S>>().and_then(|c| c.streams.get(self.key)).expect(STILL_THERE)
+    }
+
+    /// Returns the id by which any code on this loop can reach the channel.
+    #[inline]
+    pub fn id(&self) -> ChannelId<M> {
+        ChannelId::new(self.cx.id, self.key)
+    }
+
+    /// Encodes a message into the output, which is sent at the end of the turn. A large write to an
+    /// empty queue is sent at once.
+    ///
+    /// # Errors
+    ///
+    /// The codec refuses it, the output is over its [cap](ChannelOptions::max_output) or has been
+    /// ended, or the socket has failed. Nothing of the message is queued.
+    #[inline]
+    pub fn write(&mut self, message: &M) -> io::Result<()> {
+        let encode = self.encode;
+        self.cx.write_to(self.key, |pipeline, output| encode(pipeline, message, output))
+    }
+
+    /// Like [`write`](Self::write), but `put` supplies the bytes, and the codec and stages are passed
+    /// by. This is the way to send formatted text, shared buffers and files.
+    ///
+    /// ```
+    /// # use std::{fs::File, io::{self, Write}, sync::Arc};
+    /// fn send_file(ch: &mut netloop::Channel, file: Arc<File>, len: u64) -> io::Result<()> {
+    ///     ch.write_with(|output| {
+    ///         write!(output, "{len}\r\n")?;
+    ///         output.put_file(file, 0..len);
+    ///         Ok(())
+    ///     })
+    /// }
+    /// ```
+    #[inline]
+    pub fn write_with(
+        &mut self,
+        put: impl FnOnce(&mut Output<'_>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        self.cx.write_to(self.key, |_, output| put(output))
+    }
+
+    /// Gives the kernel what it will take of the output now, and not at the end of the turn.
+    ///
+    /// # Errors
+    ///
+    /// The channel has closed, or fails in this.
+    pub fn flush(&mut self) -> io::Result<()> {
+        let mut entry = self.own();
+        if entry.conn.stream.is_live() { entry.transmit() } else { Err(Error::Closed.into()) }
+    }
+
+    /// [`write`](Self::write), then [`flush`](Self::flush).
+    pub fn write_and_flush(&mut self, message: &M) -> io::Result<()> {
+        self.write(message).and_then(|()| self.flush())
+    }
+
+    /// Asks for [`on_sent`](Handler::on_sent) with `tag`, once all that has been written so far has
+    /// reached the kernel. It fails as a write does.
+    pub fn mark(&mut self, tag: u64) -> io::Result<()> {
+        self.write_with(|output| {
+            output.queue().put_mark(tag);
+            Ok(())
+        })
+    }
+
+    /// Returns whether the channel takes writes and its output is within the
+    /// [water marks](ChannelOptions::water_marks). A producer stops when it is not, and goes on in
+    /// [`on_writability`](Handler::on_writability).
+    #[inline]
+    pub fn is_writable(&self) -> bool {
+        let stream = &self.conn().stream;
+        stream.takes_writes() && !stream.flags.contains(Flags::UNWRITABLE)
+    }
+
+    /// Returns about how many bytes have been written and have not reached the kernel.
+    pub fn queued_output(&self) -> usize {
+        self.conn().backlog()
+    }
+
+    /// Delivers no more messages, not even those already read, until [`resume`](Self::resume).
+    pub fn pause(&mut self) {
+        self.own().set(Flags::PAUSED, true);
+    }
+
+    /// Undoes [`pause`](Self::pause).
+    pub fn resume(&mut self) {
+        self.own().set(Flags::PAUSED, false);
+    }
+
+    /// Sends what is queued and then the end of the output. Reading goes on, and the channel closes
+    /// when the input has ended too.
+    pub fn shutdown_output(&mut self) {
+        self.cx.end_output(self.key);
+    }
+
+    /// Closes gracefully: delivers no more messages, sends what is queued, and waits for the peer to
+    /// take it, for as long as the peer [makes progress](ChannelOptions::linger).
+    pub fn close(&mut self) {
+        self.cx.close_channel(self.key, None);
+    }
+
+    /// Closes at once: queued output is dropped, and a TCP peer sees a reset.
+    pub fn abort(&mut self) {
+        self.own().cut(CloseReason::Aborted);
+    }
+
+    /// Sends what is queued, and then gives the socket back, in [`CloseReason::Detached`].
+    ///
+    /// # Errors
+    ///
+    /// The channel is closed or connecting, or has layers.
+    pub fn detach(&mut self) -> io::Result<()> {
+        let conn = self.conn();
+        if conn.stream.link == Link::Connecting || conn.layers().is_some() {
+            return Err(invalid("a channel that is connecting or has layers cannot be detached"));
+        }
+        conn.stream.transport.socket()?;
+        if !conn.stream.takes_writes() {
+            return Err(Error::Closed.into());
+        }
+        self.shutdown_output();
+        self.own().set(Flags::DETACHING, true);
+        Ok(())
+    }
+
+    /// Has [`on_timer`](Handler::on_timer) called after `delay`, in place of any earlier setting. A
+    /// channel has one such timer; for more, [`schedule`](Context::schedule) a task that calls
+    /// [`notify`](Self::notify).
+    #[inline]
+    pub fn set_timer(&mut self, delay: Duration) {
+        self.own().set_deadline_in(Kind::User, delay);
+    }
+
+    /// Undoes [`set_timer`](Self::set_timer). Returns whether the timer was pending.
+    pub fn clear_timer(&mut self) -> bool {
+        self.own().clear_deadline(Kind::User)
+    }
+
+    /// Gives `event` to the handler's [`on_user_event`](Handler::on_user_event), after this callback.
+    pub fn notify(&mut self, event: impl Any) {
+        self.own().notify(Event::User(Box::new(event)));
+    }
+
+    /// Returns the channel's options.
+    pub fn options(&self) -> ChannelOptions {
+        self.conn().stream.options.clone()
+    }
+
+    /// Changes the channel's marks, limits and timeouts; the read and idle timeouts start over.
+    /// Socket options and layers apply only when a channel is made.
+    ///
+    /// # Errors
+    ///
+    /// A setting is out of range. Nothing is changed.
+    pub fn set_options(&mut self, options: ChannelOptions) -> io::Result<()> {
+        options.check()?;
+        let mut entry = self.own();
+        entry.conn.stream.options = options;
+        entry.restart(Kind::Read);
+        entry.restart(Kind::Idle);
+        let still_pauses =
+            entry.has(Flags::REPLIES_FULL) && entry.conn.stream.pauses_on_full_replies();
+        entry.set(Flags::REPLIES_FULL, still_pauses);
+        Ok(())
+    }
+
+    /// Adds a layer above any others, as STARTTLS does. What has been written so far goes out without
+    /// it. Input that has not been decoded goes through it, so it is never taken for protected.
+    ///
+    /// # Errors
+    ///
+    /// The channel takes no writes; or the layer cannot start, which fails the channel.
+    pub fn add_layer(&mut self, layer: impl Layer) -> io::Result<()> {
+        let mut entry = self.own();
+        match entry.conn.stream.takes_writes() {
+            true => entry.add_layer(Box::new(layer)),
+            false => Err(Error::Closed.into()),
+        }
+    }
+
+    /// Returns the topmost layer of type `L`.
+    pub fn layer<L: Layer>(&self) -> Option<&L> {
+        self.conn().layers()?.find()
+    }
+
+    /// Returns the channel's codec with its stages, if that is a `P`.
+    pub fn codec_mut<P: Pipeline>(&mut self) -> Option<&mut P> {
+        (&mut *self.own().conn.pipeline as &mut dyn Any).downcast_mut()
+    }
+
+    /// Replaces the codec and the handler at the end of the turn, as for HTTP turning into WebSocket.
+    ///
+    /// Until then no message is delivered, and writes use the old codec. The new handler then gets
+    /// `on_open`, the bytes that were not yet decoded, and in the end `on_close`; the old one is just
+    /// dropped. Ids and handles go on working if the outbound message's type is the same.
+    pub fn upgrade<H: Handler<S>>(&mut self, codec: H::Codec, handler: H) {
+        let mut entry = self.own();
+        entry.set(Flags::RESHAPING, true);
+        entry.conn.extras().upgrade = Some((Box::new(codec), Box::new(handler)));
+    }
+
+    /// Returns the peer's address; while connecting, the address that was asked for.
+    pub fn peer(&self) -> &Address {
+        &self.conn().stream.peer
+    }
+
+    /// Returns our end's address.
+    pub fn local_address(&self) -> io::Result<Address> {
+        Ok(Address::from_raw(&self.conn().stream.transport.socket()?.local_addr()?))
+    }
+
+    /// Lends the socket, for options that [`ChannelOptions`] does not have.
+    ///
+    /// # Errors
+    ///
+    /// There is none yet, or no longer.
+    pub fn fd(&self) -> io::Result<BorrowedFd<'_>> {
+        Ok(self.conn().stream.transport.socket()?.as_fd())
+    }
+
+    fn unix_socket(&self) -> io::Result<&Socket> {
+        let socket = self.conn().stream.transport.socket_of(Family::Unix);
+        socket.ok_or_else(|| invalid("the channel has no Unix socket"))
+    }
+
+    /// Returns who is at the other end of a Unix stream.
+    pub fn peer_credentials(&self) -> io::Result<Credentials> {
+        ancillary::peer_credentials(self.unix_socket()?).describe("get the peer's credentials")
+    }
+
+    /// Sends a descriptor over a Unix stream, along with `bytes`, which pass the codec by.
+    ///
+    /// # Errors
+    ///
+    /// As for [`write`](Self::write); or `bytes` is empty, or this is not a bare Unix stream.
+    pub fn write_fd(&mut self, bytes: &[u8], fd: impl Into<OwnedFd>) -> io::Result<()> {
+        self.unix_socket()?;
+        if bytes.is_empty() || self.conn().layers().is_some() {
+            return Err(invalid("a descriptor needs at least one byte to carry it, and no layer"));
+        }
+        self.write_with(|output| {
+            output.queue().put_with_fd(bytes, fd.into());
+            Ok(())
+        })
+    }
+
+    /// Takes the oldest descriptor that has come over a Unix stream. Each is there by the time that
+    /// the bytes which carried it are delivered. Those not taken are closed once no input is left
+    /// undecoded.
+    pub fn take_fd(&mut self) -> Option<OwnedFd> {
+        self.own().conn.extras.as_mut()?.luggage.fds.pop_front()
+    }
+}
+
+impl<M: ?Sized, S> Deref for Channel<'_, M, S> {
+    type Target = Context<S>;
+
+    #[inline]
+    fn deref(&self) -> &Context<S> {
+        self.cx
+    }
+}
+
+impl<M: ?Sized, S> DerefMut for Channel<'_, M, S> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Context<S> {
+        self.cx
+    }
+}
+
+impl<M: ?Sized, S> fmt::Debug for Channel<'_, M, S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Channel").field("id", &self.id()).field("peer", self.peer()).finish()
+    }
+}

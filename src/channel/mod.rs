@@ -1,0 +1,172 @@
+//! Sockets with buffering, back-pressure and a pipeline, owned by a loop.
+//!
+//! What user code does to a channel only changes its state and marks it dirty. At the end of the
+//! turn each dirty channel is *settled*: its output is sent, and its interest and timer are brought
+//! into line with its state. What that has to tell the handler is queued as a *notice*. So callbacks
+//! never nest, and a channel stays in its table until `on_close` has run.
+
+mod api;
+mod connect;
+mod datagram;
+mod deadlines;
+mod handler;
+mod holds;
+mod hooks;
+mod migrate;
+mod notices;
+mod options;
+mod read;
+mod relay;
+mod remote;
+mod settle;
+mod state;
+mod write;
+
+use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
+
+pub use self::api::{Channel, ChannelId};
+use self::datagram::Datagrams;
+pub use self::datagram::{Datagram, DatagramHandler, DatagramId, DatagramOptions, Packet};
+pub use self::handler::Handler;
+pub(crate) use self::handler::Out;
+use self::notices::Notice;
+pub use self::options::ChannelOptions;
+pub use self::remote::ChannelHandle;
+use self::state::{Conn, Flags};
+use crate::Context;
+use crate::event_loop::Clock;
+use crate::pipeline::ScratchBuffers;
+use crate::sys::Selector;
+use crate::sys::zero_copy::SplicePipe;
+use crate::table::{Key, Table};
+use crate::wire::{Inbound, InboundSpares, Outbound, Spares};
+
+/// The tags of the two tables in a selector token.
+const STREAM_TAG: u32 = 1;
+const DATAGRAM_TAG: u32 = 2;
+
+/// A loop's channel layer.
+struct Channels<S: 'static> {
+    streams: Table<Conn<S>>,
+    datagrams: Datagrams<S>,
+    common: Common<S>,
+    default_options: ChannelOptions,
+    is_trim_due: bool,
+}
+
+/// What the channels of one loop share.
+struct Common<S: 'static> {
+    clock: Clock,
+    dirty: VecDeque<Key>,
+    notices: VecDeque<(Key, Notice<S>)>,
+    /// The channel whose callback is running.
+    current: Option<Key>,
+    /// The memory in all channels' output queues, and its limit.
+    queued: usize,
+    budget: usize,
+    /// How many have closed since a shutdown began.
+    closed: usize,
+    outbound: Spares<Outbound>,
+    inbound: InboundSpares,
+    /// Lifted out while messages borrow it.
+    scratch: Option<Box<ScratchBuffers>>,
+    /// Empty between uses, as are the next three.
+    encoded_input: Inbound,
+    marks: Vec<u64>,
+    fds: Vec<OwnedFd>,
+    splice_pipe: Option<SplicePipe>,
+}
+
+/// One channel, with what it needs from its loop.
+struct Entry<'a, S: 'static> {
+    key: Key,
+    conn: &'a mut Conn<S>,
+    common: &'a mut Common<S>,
+}
+
+impl<S> Channels<S> {
+    fn new(clock: Clock, budget: usize) -> Channels<S> {
+        let common = Common {
+            clock,
+            dirty: VecDeque::new(),
+            notices: VecDeque::new(),
+            current: None,
+            queued: 0,
+            budget,
+            closed: 0,
+            outbound: Spares::default(),
+            inbound: InboundSpares::default(),
+            scratch: None,
+            encoded_input: Inbound::default(),
+            marks: Vec::new(),
+            fds: Vec::new(),
+            splice_pipe: None,
+        };
+        let (streams, datagrams) = (Table::default(), Datagrams::new());
+        Channels {
+            streams,
+            datagrams,
+            common,
+            default_options: ChannelOptions::new(),
+            is_trim_due: false,
+        }
+    }
+
+    #[inline]
+    fn entry(&mut self, key: Key) -> Option<Entry<'_, S>> {
+        Some(Entry { key, conn: self.streams.get_mut(key)?, common: &mut self.common })
+    }
+}
+
+impl<S> Entry<'_, S> {
+    /// Has the channel settled at the end of the turn.
+    #[inline]
+    fn mark_dirty(&mut self) {
+        if !self.conn.stream.flags.contains(Flags::DIRTY) {
+            self.conn.stream.flags.insert(Flags::DIRTY);
+            self.common.dirty.push_back(self.key);
+        }
+    }
+
+    fn set(&mut self, flags: Flags, value: bool) {
+        self.conn.stream.flags.set(flags, value);
+        self.mark_dirty();
+    }
+
+    #[inline]
+    fn has(&self, flags: Flags) -> bool {
+        self.conn.stream.flags.intersects(flags)
+    }
+
+    fn notify(&mut self, notice: impl Into<Notice<S>>) {
+        self.conn.notices += 1;
+        self.common.notices.push_back((self.key, notice.into()));
+    }
+}
+
+impl<S> Context<S> {
+    #[inline]
+    fn channels(&mut self) -> &mut Channels<S> {
+        self.channels_and_selector().0
+    }
+
+    #[inline]
+    fn channels_and_selector(&mut self) -> (&mut Channels<S>, &mut dyn Selector) {
+        if !self.upper.is_installed() {
+            self.install_channels();
+        }
+        (self.upper.get_mut().expect("channels are the only upper layer"), &mut *self.selector)
+    }
+
+    #[cold]
+    fn install_channels(&mut self) {
+        let channels = Channels::<S>::new(self.clock.clone(), self.output_budget);
+        self.upper.install(channels, &hooks::ChannelHooks);
+    }
+
+    #[inline]
+    fn entry(&mut self, key: Key) -> Option<Entry<'_, S>> {
+        self.channels().entry(key)
+    }
+}

@@ -1,0 +1,150 @@
+//! Calls into a channel's handler, and the queue of those that had to wait.
+
+use std::any::Any;
+use std::io;
+
+use super::handler::AnyHandler;
+use super::migrate::Departure;
+use super::state::{Flags, Link};
+use crate::table::Key;
+use crate::{CloseReason, Context, Event};
+
+/// Is given the handler, as its own type.
+pub(super) type Visit<S> = dyn FnOnce(&mut dyn Any, &mut Context<S>, &mut S) -> io::Result<()>;
+
+pub(super) enum Notice<S: 'static> {
+    Event(Event),
+    /// Decoding may go on.
+    Resume,
+    /// The offloaded job is back.
+    Offloaded(Box<Visit<S>>),
+    Move(Departure<S>),
+    Closed,
+}
+
+impl<S> From<Event> for Notice<S> {
+    fn from(event: Event) -> Notice<S> {
+        Notice::Event(event)
+    }
+}
+
+impl<S> Context<S> {
+    /// Runs `f` with the channel's handler lifted out. Its error closes the channel; its panic
+    /// aborts it.
+    #[inline]
+    pub(super) fn call(
+        &mut self,
+        state: &mut S,
+        key: Key,
+        f: impl FnOnce(&mut dyn AnyHandler<S>, &mut Context<S>, &mut S) -> io::Result<()>,
+    ) {
+        let Some(entry) = self.entry(key) else { return };
+        let Some(mut handler) = entry.conn.handler.take() else { return };
+        entry.common.current = Some(key);
+        let outcome = self.guard(handler.name(), |cx| {
+            if let Err(error) = f(&mut *handler, cx, state) {
+                cx.handle_error(&mut *handler, state, key, error);
+            }
+        });
+        let Some(mut entry) = self.entry(key) else { return };
+        entry.common.current = None;
+        entry.conn.handler = Some(handler);
+        if let Err(panic) = outcome {
+            entry.fail(panic);
+        }
+    }
+
+    #[cold]
+    fn handle_error(
+        &mut self,
+        handler: &mut dyn AnyHandler<S>,
+        state: &mut S,
+        key: Key,
+        error: io::Error,
+    ) {
+        if self.entry(key).is_some_and(|entry| entry.takes_events()) {
+            handler.error(self, state, key, &error);
+        }
+        self.close_channel(key, Some(error));
+    }
+
+    fn tell(&mut self, state: &mut S, key: Key, event: Event) {
+        let Some(mut entry) = self.entry(key) else { return self.discard(event) };
+        if !entry.takes_events() && !matches!(event, Event::Sent(_)) {
+            return self.discard(event);
+        }
+        match event {
+            Event::Open => entry.set(Flags::UNOPENED, false),
+            Event::Handshake | Event::Moved => entry.release(),
+            _ => {}
+        }
+        self.call(state, key, |handler, cx, state| handler.event(cx, state, key, event));
+    }
+
+    /// Delivers the notices that are queued now. Those that they cause wait for the next turn.
+    pub(super) fn deliver_notices(&mut self, state: &mut S) {
+        for _ in 0..self.channels().common.notices.len() {
+            let Some((key, notice)) = self.channels().common.notices.pop_front() else { break };
+            let Some(mut entry) = self.entry(key) else {
+                self.discard(notice);
+                continue;
+            };
+            entry.conn.notices -= 1;
+            match notice {
+                Notice::Event(Event::Drain) => self.drain_channel(state, key),
+                Notice::Event(event) => self.tell(state, key, event),
+                Notice::Resume => {
+                    entry.set(Flags::RESUMING, false);
+                    self.read_channel(state, key, false);
+                }
+                Notice::Offloaded(visit) => self.finish_offload(state, key, visit),
+                // What is queued under this key must not be left behind.
+                Notice::Move(departure) if entry.conn.notices > 0 => {
+                    entry.notify(Notice::Move(departure))
+                }
+                Notice::Move(departure) => self.depart(state, key, departure),
+                Notice::Closed => self.remove_channel(state, key),
+            }
+        }
+    }
+
+    fn drain_channel(&mut self, state: &mut S, key: Key) {
+        // A request that has already arrived is answered first.
+        if self.entry(key).is_some_and(|entry| entry.conn.stream.link == Link::Up) {
+            self.read_channel(state, key, true);
+        }
+        match self.entry(key) {
+            Some(mut entry) if entry.has(Flags::OFFLOADING) => entry.set(Flags::DRAIN_OWED, true),
+            _ => self.tell(state, key, Event::Drain),
+        }
+    }
+
+    fn finish_offload(&mut self, state: &mut S, key: Key, visit: Box<Visit<S>>) {
+        let Some(mut entry) = self.entry(key) else { return };
+        entry.release();
+        if entry.has(Flags::DRAIN_OWED) {
+            entry.notify(Event::Drain);
+        }
+        entry.set(Flags::OFFLOADING | Flags::DRAIN_OWED, false);
+        match entry.takes_events() {
+            true => self.call(state, key, |handler, cx, state| visit(handler, cx, state)),
+            false => self.discard(visit),
+        }
+    }
+
+    fn remove_channel(&mut self, state: &mut S, key: Key) {
+        let reason = self.entry(key).and_then(|entry| entry.conn.extras.as_mut()?.reason.take());
+        self.call(state, key, |handler, cx, state| {
+            handler.close(cx, state, key, reason.unwrap_or(CloseReason::Finished));
+            Ok(())
+        });
+        let channels = self.channels();
+        channels.common.closed += 1;
+        if let Some(mut conn) = channels.streams.remove(key) {
+            // One at a time: a second panic while the first unwinds would abort the process.
+            self.discard(conn.handler.take());
+            self.discard(conn.extras.take());
+            self.discard(conn);
+        }
+    }
+}

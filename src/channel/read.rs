@@ -1,0 +1,296 @@
+//! The way in: a bounded number of reads, each through the layers and the codec to the handler.
+
+use std::io;
+
+use super::Entry;
+use super::handler::AnyHandler;
+use super::state::{Flags, Reading};
+use crate::error::describe;
+use crate::table::Key;
+use crate::wire::{Inbound, READ_BYTES};
+use crate::{Context, Error, Event};
+
+/// One channel's share of a turn. What is left is reported again, as it is level-triggered.
+const READS_PER_TURN: usize = 4;
+
+/// Descriptors that may wait for the message that claims them. Linux allows 253 in one send.
+const MOST_WAITING_FDS: usize = 256;
+
+/// What came of decoding a buffer.
+pub(super) struct Decoded {
+    pub(super) left: usize,
+    pub(super) had_message: bool,
+    /// It stopped for want of bytes, and not because the channel may not go on.
+    pub(super) needs_more: bool,
+}
+
+/// One channel's reading in one turn, with its handler lifted out.
+struct Pass<'a, S: 'static> {
+    cx: &'a mut Context<S>,
+    state: &'a mut S,
+    handler: &'a mut dyn AnyHandler<S>,
+    key: Key,
+    had_message: bool,
+}
+
+impl<S> Context<S> {
+    /// Delivers what was left undecoded, then what can be read, then the end of the input.
+    #[inline]
+    pub(super) fn read_channel(&mut self, state: &mut S, key: Key, is_readable: bool) {
+        self.call(state, key, |handler, cx, state| {
+            Pass { cx, state, handler, key, had_message: false }.run(is_readable)
+        });
+    }
+}
+
+impl<S> Pass<'_, S> {
+    #[inline]
+    fn entry(&mut self) -> Entry<'_, S> {
+        self.cx.entry(self.key).expect("a channel is not removed while its handler is lifted")
+    }
+
+    #[inline]
+    fn run(&mut self, is_readable: bool) -> io::Result<()> {
+        if self.entry().has(Flags::UNDECODED) {
+            self.decode_kept(false)?;
+        }
+        for _ in 0..if is_readable { READS_PER_TURN } else { 0 } {
+            if !self.read_once()? {
+                break;
+            }
+        }
+        let stream = &self.entry().conn.stream;
+        if stream.reading == Reading::EndSeen && stream.may_decode() {
+            return self.end_input();
+        }
+        self.complete_batch()
+    }
+
+    /// Returns whether there may be more to read.
+    #[inline]
+    fn read_once(&mut self) -> io::Result<bool> {
+        let entry = self.entry();
+        if !entry.conn.stream.wants_bytes(Flags::empty()) {
+            return Ok(false);
+        }
+        if entry.has(Flags::BULK) && self.cx.channels().splice(self.key) {
+            return Ok(true);
+        }
+        let mut entry = self.entry();
+        let mut buffer = entry.common.inbound.for_reading(entry.conn.stream.input.take());
+        let count = entry.receive(&mut buffer);
+        self.decode(buffer, false)?;
+        // Under level triggering a wrong guess that a short read was the last costs only a turn.
+        Ok(count == READ_BYTES)
+    }
+
+    fn decode_kept(&mut self, is_last: bool) -> io::Result<()> {
+        let entry = self.entry();
+        entry.conn.stream.flags.remove(Flags::UNDECODED);
+        let kept = entry.conn.stream.input.take();
+        let buffer = kept.unwrap_or_else(|| entry.common.inbound.for_reading(None));
+        self.decode(buffer, is_last)
+    }
+
+    /// Delivers what it can of `buffer`, and keeps the rest.
+    #[inline]
+    fn decode(&mut self, mut buffer: Box<Inbound>, is_last: bool) -> io::Result<()> {
+        let (key, entry) = (self.key, self.entry());
+        let pending = buffer.pending();
+        let decoded = match entry.conn.relays_to() {
+            Some(sink) => Ok(self.cx.forward(key, sink, pending)),
+            None => {
+                let mut scratch = entry.common.scratch.take().unwrap_or_default();
+                let Pass { cx, state, handler, .. } = self;
+                let decoded = handler.deliver(cx, state, key, pending, is_last, &mut scratch);
+                cx.channels().common.scratch = Some(scratch);
+                decoded
+            }
+        };
+        self.had_message |= decoded.as_ref().is_ok_and(|decoded| decoded.had_message);
+        let mut entry = self.entry();
+        let Decoded { left, needs_more, .. } = match decoded {
+            Ok(decoded) if !entry.has(Flags::CLOSING) => decoded,
+            outcome => {
+                entry.common.inbound.recycle(buffer);
+                return outcome.map(drop);
+            }
+        };
+        buffer.consume(buffer.pending().len() - left);
+        entry.keep(buffer, needs_more)
+    }
+
+    #[inline]
+    fn complete_batch(&mut self) -> io::Result<()> {
+        if std::mem::take(&mut self.had_message) && self.entry().takes_events() {
+            self.handler.event(self.cx, self.state, self.key, Event::ReadComplete)?;
+        }
+        Ok(())
+    }
+
+    fn end_input(&mut self) -> io::Result<()> {
+        let input_error =
+            |entry: Entry<'_, S>| entry.conn.extras.as_mut()?.luggage.input_error.take();
+        // After a failure the codec must not take what it has for a whole last message.
+        let error = input_error(self.entry());
+        if error.is_none() {
+            self.decode_kept(true)?;
+        }
+        self.complete_batch()?;
+        error.map_or(Ok(()), Err)?;
+
+        let mut entry = self.entry();
+        if !entry.conn.stream.may_decode() || entry.has(Flags::UNDECODED) {
+            return Ok(());
+        }
+        entry.conn.stream.reading = Reading::Ended;
+        entry.mark_dirty();
+        if let Some(rest) = &entry.conn.stream.input {
+            return Err(Error::PartialFrame { len: rest.pending().len() }.into());
+        }
+        match entry.conn.relays_to() {
+            Some(sink) => self.cx.end_output(sink),
+            None => self.handler.event(self.cx, self.state, self.key, Event::EndOfInput)?,
+        }
+        Ok(())
+    }
+}
+
+impl<S> Entry<'_, S> {
+    /// Reads once, and appends what that stands for to `buffer`. Returns the number of bytes read.
+    #[inline]
+    fn receive(&mut self, buffer: &mut Inbound) -> usize {
+        let has_layers = self.conn.layers().is_some();
+        let common = &mut *self.common;
+        let target = if has_layers { &mut common.encoded_input } else { &mut *buffer };
+        let result =
+            self.conn.stream.transport.receive(target.appendable(), READ_BYTES, &mut common.fds);
+        let result = if common.fds.is_empty() { result } else { self.keep_fds().and(result) };
+        match result {
+            Ok(0) => self.see_fin(),
+            Ok(count) => {
+                if self.conn.extras.is_some() {
+                    self.note_received();
+                }
+                if has_layers {
+                    self.pass_through_layers(buffer);
+                }
+                return count;
+            }
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            Err(error) => {
+                self.common.encoded_input.clear();
+                self.fail(describe(format_args!("receive from {}", self.conn.stream.peer), error));
+            }
+        }
+        0
+    }
+
+    #[cold]
+    fn keep_fds(&mut self) -> io::Result<()> {
+        let waiting = &mut self.conn.extras().luggage.fds;
+        waiting.extend(self.common.fds.drain(..));
+        if waiting.len() > MOST_WAITING_FDS {
+            let cause = format!("more than {MOST_WAITING_FDS} descriptors came with one frame");
+            return Err(io::Error::new(io::ErrorKind::InvalidData, cause));
+        }
+        Ok(())
+    }
+
+    fn see_fin(&mut self) {
+        self.set(Flags::FIN_SEEN, true);
+        // A closing channel has no use for more input, unless its output waits on a handshake.
+        let matters = !self.has(Flags::CLOSING) || self.has(Flags::HANDSHAKING);
+        match self.conn.layers().filter(|_| matters).map(|layers| layers.check_end()) {
+            Some(Err(error)) => self.fail_input(error, self.has(Flags::HANDSHAKING)),
+            _ if self.has(Flags::HANDSHAKING) => {
+                self.fail_input(io::ErrorKind::UnexpectedEof.into(), true);
+            }
+            _ => self.see_end(),
+        }
+    }
+
+    fn see_end(&mut self) {
+        if self.conn.stream.reading == Reading::Open {
+            self.conn.stream.reading = Reading::EndSeen;
+            self.mark_dirty();
+        }
+    }
+
+    /// Ends the input with an error of the layers. If that has broken them, what has been written
+    /// and not yet encoded is lost.
+    fn fail_input(&mut self, error: io::Error, has_broken_layers: bool) {
+        self.see_end();
+        let was_handshaking = self.has(Flags::HANDSHAKING);
+        if has_broken_layers {
+            self.conn.stream.output = None;
+            self.conn.extras().luggage.layers.iter_mut().for_each(|layers| layers.stop());
+            self.stop_writes();
+            self.set(Flags::HANDSHAKING, false);
+        }
+        if was_handshaking || self.has(Flags::CLOSING) {
+            // No message can come before it, so it need not wait for a pause to end.
+            self.close(Some(error));
+        } else {
+            self.conn.extras().luggage.input_error.get_or_insert(error);
+        }
+    }
+
+    /// Decodes what has just been read, and anything in `buffer` that a new layer has not seen.
+    pub(super) fn pass_through_layers(&mut self, buffer: &mut Inbound) {
+        let is_needed = self.conn.stream.reading == Reading::Open
+            && (!self.has(Flags::CLOSING) || self.has(Flags::HANDSHAKING));
+        let common = &mut *self.common;
+        let result = match &mut self.conn.extras().luggage.layers {
+            Some(layers) if is_needed => crate::unwind::catch(|| {
+                let (wire, plain) = (common.encoded_input.pending(), buffer.appendable());
+                layers.catch_up(plain, &mut common.outbound)?;
+                layers.decode(wire, plain, &mut common.outbound)?;
+                Ok((layers.are_ready(), layers.has_input_ended()))
+            }),
+            _ => return common.encoded_input.clear(),
+        };
+        common.encoded_input.clear();
+        // They may have answered.
+        self.mark_dirty();
+        match result.unwrap_or_else(|panic| Err(panic.into())) {
+            Ok((are_ready, has_ended)) => {
+                if are_ready && self.has(Flags::HANDSHAKING) {
+                    self.finish_handshake();
+                }
+                if has_ended {
+                    self.see_end();
+                }
+                self.check_layer_replies();
+            }
+            Err(error) => self.fail_input(error, true),
+        }
+    }
+
+    /// A peer that makes the layers answer, and never reads, must not grow their queues for ever.
+    fn check_layer_replies(&mut self) {
+        let limit = self.conn.stream.options.0.max_output.max(1 << 20);
+        let replies = self.conn.layers().map_or(0, |layers| layers.replies_queued());
+        if replies > limit {
+            self.fail(Error::OutputFull { limit }.into());
+        }
+    }
+
+    #[inline]
+    fn keep(&mut self, buffer: Box<Inbound>, needs_more: bool) -> io::Result<()> {
+        let left = buffer.pending().len();
+        self.conn.stream.input = self.common.inbound.keep_remainder(buffer);
+        if !needs_more {
+            self.set(Flags::UNDECODED, true);
+            return Ok(());
+        }
+        if let (0, Some(extras)) = (left, &mut self.conn.extras) {
+            // Every message that could have claimed one has been delivered.
+            extras.luggage.fds.clear();
+        }
+        match self.conn.stream.options.0.max_frame {
+            limit if left > limit => Err(Error::FrameTooLong { limit }.into()),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! Ready-made codecs and stages.
+//!
+//! Each codec that frames has a maximum frame, and refuses a longer one with
+//! [`Error::FrameTooLong`](crate::Error::FrameTooLong) as soon as it can tell.
+
+mod delimited;
+mod length;
+mod stages;
+
+use std::io;
+
+pub use self::delimited::{Delimited, Lines};
+pub use self::length::{FixedLength, LengthField};
+pub use self::stages::{Logged, Utf8};
+use crate::{Codec, Input, Output};
+
+/// No framing: each message is whatever bytes have arrived.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Raw;
+
+impl Codec for Raw {
+    type In<'a> = &'a [u8];
+    type Out = [u8];
+
+    #[inline]
+    fn decode<'a>(&mut self, input: &mut Input<'a>) -> io::Result<Option<&'a [u8]>> {
+        Ok(input.take(input.bytes().len().max(1)))
+    }
+
+    #[inline]
+    fn encode(&mut self, bytes: &[u8], output: &mut Output<'_>) -> io::Result<()> {
+        output.put(bytes);
+        Ok(())
+    }
+}

@@ -1,0 +1,147 @@
+//! netloop's own causes of failure, and context for the operating system's.
+
+use std::{error, fmt, io};
+
+/// A cause of failure that is netloop's own.
+///
+/// Every call returns [`io::Error`]; [`Error::of`] finds this inside one. A failed system call is
+/// instead described by operation and address, with the original error as its
+/// [`source`](error::Error::source).
+///
+/// ```
+/// use netloop::{Error, EventLoopGroup};
+///
+/// let group = EventLoopGroup::new()?;
+/// group.shutdown_now().wait()?;
+/// let error = group.submit(|_, _| ()).wait().unwrap_err();
+/// assert_eq!(Error::of(&error), Some(&Error::ShutDown));
+/// # std::io::Result::Ok(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Error {
+    /// A task queue, or the offload pool's, has no room.
+    QueueFull,
+    /// The loop admits no more work.
+    ShutDown,
+    /// The work was cancelled, or its loop ended first.
+    Cancelled,
+    /// User code panicked, with this message.
+    Panicked(String),
+    /// A loop's thread tried to wait for a promise.
+    WouldDeadlock,
+    /// The channel, socket or descriptor is closed, or takes no more output.
+    Closed,
+    /// The id belongs to another loop.
+    ForeignId,
+    /// The write would take queued output past a limit. Nothing of it was queued.
+    OutputFull {
+        /// The limit that applied, in bytes.
+        limit: usize,
+    },
+    /// A frame is longer than the codec or the channel allows.
+    FrameTooLong {
+        /// The limit that applied, in bytes.
+        limit: usize,
+    },
+    /// The input ended inside a frame.
+    PartialFrame {
+        /// The bytes of it that had arrived.
+        len: usize,
+    },
+}
+
+impl Error {
+    /// Returns the netloop cause of `error`, if it has one.
+    pub fn of(error: &io::Error) -> Option<&Error> {
+        let inner = error.get_ref()?;
+        match inner.downcast_ref::<Described>() {
+            Some(described) => Error::of(&described.source),
+            None => inner.downcast_ref(),
+        }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Error::QueueFull => f.write_str("the queue is full"),
+            Error::ShutDown => f.write_str("the loop has shut down"),
+            Error::Cancelled => f.write_str("cancelled"),
+            Error::Panicked(message) => write!(f, "panicked: {message:?}"),
+            Error::WouldDeadlock => f.write_str("a loop's thread must not wait: it would deadlock"),
+            Error::Closed => f.write_str("already closed"),
+            Error::ForeignId => f.write_str("the id belongs to another loop"),
+            Error::OutputFull { limit } => write!(f, "queued output would pass {limit} bytes"),
+            Error::FrameTooLong { limit } => write!(f, "a frame is longer than {limit} bytes"),
+            Error::PartialFrame { len } => write!(f, "the input ended {len} bytes into a frame"),
+        }
+    }
+}
+
+impl error::Error for Error {}
+
+impl From<Error> for io::Error {
+    #[cold]
+    fn from(error: Error) -> io::Error {
+        let kind = match error {
+            Error::QueueFull | Error::OutputFull { .. } => io::ErrorKind::QuotaExceeded,
+            Error::ShutDown | Error::Cancelled | Error::Panicked(_) => io::ErrorKind::Other,
+            Error::WouldDeadlock => io::ErrorKind::Deadlock,
+            Error::Closed => io::ErrorKind::NotConnected,
+            Error::ForeignId => io::ErrorKind::InvalidInput,
+            Error::FrameTooLong { .. } => io::ErrorKind::InvalidData,
+            Error::PartialFrame { .. } => io::ErrorKind::UnexpectedEof,
+        };
+        io::Error::new(kind, error)
+    }
+}
+
+#[derive(Debug)]
+struct Described {
+    operation: String,
+    source: io::Error,
+}
+
+impl fmt::Display for Described {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.operation, self.source)
+    }
+}
+
+impl error::Error for Described {
+    fn source(&self) -> Option<&(dyn error::Error + 'static)> {
+        Some(&self.source)
+    }
+}
+
+/// Puts the name of the operation before `source`, keeping its kind.
+#[cold]
+pub(crate) fn describe(operation: impl fmt::Display, source: io::Error) -> io::Error {
+    io::Error::new(source.kind(), Described { operation: operation.to_string(), source })
+}
+
+pub(crate) trait Describe<T> {
+    fn describe(self, operation: impl fmt::Display) -> io::Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Describe<T> for Result<T, E> {
+    #[inline]
+    fn describe(self, operation: impl fmt::Display) -> io::Result<T> {
+        self.map_err(|error| describe(operation, error.into()))
+    }
+}
+
+/// An error for a bad setting or argument.
+#[cold]
+pub(crate) fn invalid(cause: impl fmt::Display) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, cause.to_string())
+}
+
+/// A second error that says the same, for a failure that two parties must hear of.
+pub(crate) fn duplicate(error: &io::Error) -> io::Error {
+    match Error::of(error) {
+        Some(cause) => cause.clone().into(),
+        None => io::Error::new(error.kind(), error.to_string()),
+    }
+}

@@ -1,0 +1,175 @@
+//! What a loop publishes about itself. Only the loop writes most of it, so plain stores do.
+
+use std::sync::atomic::AtomicU8;
+use std::time::Duration;
+
+use super::clock::{Time, nanos};
+use crate::sync::{AtomicU64, Ordering::Relaxed};
+
+/// What a loop is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Phase {
+    /// Blocked or spinning, or not running at all.
+    Waiting,
+    /// Calling the handlers of ready descriptors.
+    Io,
+    /// Running timers and tasks.
+    Tasks,
+    /// Sending what was written, and delivering channel notices.
+    Flush,
+}
+
+/// A loop's figures at one moment, from [`LoopHandle::snapshot`](super::LoopHandle::snapshot).
+///
+/// Totals are as of the end of the last turn. The fields are read one by one, so they may straddle
+/// a turn.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// What it is doing now.
+    pub phase: Phase,
+    /// How long the current turn has been at work: large for a stuck loop, zero while it waits.
+    pub busy_for: Duration,
+    /// Tasks waiting to run.
+    pub pending_tasks: usize,
+    /// Open channels and datagram sockets.
+    pub channels: usize,
+    /// Bytes of output queued on its channels.
+    pub queued_output: usize,
+    /// Pending timers, its channels' among them.
+    pub timers: usize,
+    /// Turns completed.
+    pub turns: u64,
+    /// Sleeps that another thread ended.
+    pub wakeups: u64,
+    /// Time spent on ready descriptors and on flushing.
+    pub io_time: Duration,
+    /// Time spent on timers and tasks.
+    pub task_time: Duration,
+    /// Time spent blocked or spinning.
+    pub idle_time: Duration,
+    /// How long the timers that ran last had been due.
+    pub timer_lag: Duration,
+    /// The longest turn so far, not counting its wait.
+    pub longest_turn: Duration,
+    /// Panics in user code.
+    pub panics: u64,
+    /// Tasks refused.
+    pub rejections: u64,
+    /// Times that the selector was replaced.
+    pub rebuilds: u64,
+}
+
+/// A figure that only the loop's thread writes.
+#[derive(Default)]
+pub(crate) struct Figure(AtomicU64);
+
+impl Figure {
+    #[inline]
+    pub(crate) fn set(&self, value: u64) {
+        self.0.store(value, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn add(&self, amount: u64) {
+        self.set(self.get().wrapping_add(amount));
+    }
+
+    #[inline]
+    pub(super) fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Metrics {
+    phase: AtomicU8,
+    busy_since: Figure,
+    pub(super) local_tasks: Figure,
+    pub(super) timers: Figure,
+    pub(crate) queued_output: Figure,
+    turns: Figure,
+    pub(super) wakeups: Figure,
+    io_ns: Figure,
+    task_ns: Figure,
+    idle_ns: Figure,
+    pub(super) timer_lag_ns: Figure,
+    longest_turn_ns: Figure,
+    pub(super) panics: Figure,
+    pub(super) rebuilds: Figure,
+    pub(crate) channels: Figure,
+    pub(super) rejections: AtomicU64,
+}
+
+/// The clock's readings between the phases of one turn.
+#[derive(Clone, Copy)]
+pub(super) struct TurnTimes {
+    pub(super) wait_began: Time,
+    pub(super) woke: Time,
+    /// When tasks began and ended, if there were any.
+    pub(super) tasks: Option<(Time, Time)>,
+    pub(super) ended: Time,
+}
+
+impl TurnTimes {
+    pub(super) fn busy(&self) -> Duration {
+        self.ended.since(self.woke)
+    }
+
+    pub(super) fn slowest_phase(&self) -> &'static str {
+        let Some((began, ended)) = self.tasks else { return "I/O" };
+        let io = (began.since(self.woke), "I/O");
+        io.max((ended.since(began), "tasks")).max((self.ended.since(ended), "flush")).1
+    }
+}
+
+impl Metrics {
+    #[inline]
+    pub(super) fn enter(&self, phase: Phase) {
+        self.phase.store(phase as u8, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn begin_turn(&self, now: Time) {
+        self.busy_since.set(now.0);
+        self.enter(Phase::Io);
+    }
+
+    #[inline]
+    pub(super) fn end_turn(&self, times: &TurnTimes) {
+        let busy_ns = times.ended.0.saturating_sub(times.woke.0);
+        let task_ns = times.tasks.map_or(0, |(began, ended)| nanos(ended.since(began)));
+        self.idle_ns.add(times.woke.0.saturating_sub(times.wait_began.0));
+        self.task_ns.add(task_ns);
+        self.io_ns.add(busy_ns.saturating_sub(task_ns));
+        self.longest_turn_ns.set(self.longest_turn_ns.get().max(busy_ns));
+        self.turns.add(1);
+        self.enter(Phase::Waiting);
+    }
+
+    pub(super) fn snapshot(&self, now: Time, queued_tasks: usize) -> Snapshot {
+        let phases = [Phase::Waiting, Phase::Io, Phase::Tasks, Phase::Flush];
+        let phase = phases[usize::from(self.phase.load(Relaxed))];
+        let busy_since = if phase == Phase::Waiting { now } else { Time(self.busy_since.get()) };
+        let duration = |figure: &Figure| Duration::from_nanos(figure.get());
+        Snapshot {
+            phase,
+            busy_for: now.since(busy_since),
+            pending_tasks: queued_tasks + self.local_tasks.get() as usize,
+            channels: self.channels.get() as usize,
+            queued_output: self.queued_output.get() as usize,
+            timers: self.timers.get() as usize,
+            turns: self.turns.get(),
+            wakeups: self.wakeups.get(),
+            io_time: duration(&self.io_ns),
+            task_time: duration(&self.task_ns),
+            idle_time: duration(&self.idle_ns),
+            timer_lag: duration(&self.timer_lag_ns),
+            longest_turn: duration(&self.longest_turn_ns),
+            panics: self.panics.get(),
+            rejections: self.rejections.load(Relaxed),
+            rebuilds: self.rebuilds.get(),
+        }
+    }
+}

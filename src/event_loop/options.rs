@@ -1,0 +1,235 @@
+//! The settings of one loop.
+
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, io};
+
+use crossbeam_queue::{ArrayQueue, SegQueue};
+
+use super::pool::Pool;
+use super::task::Queue;
+use super::{Select, SelectStrategy, TaskQueue, WhenFull};
+use crate::error::invalid;
+use crate::sys::{Selector, SystemSelector};
+
+/// 512 KiB of slots.
+const DEFAULT_PENDING_TASKS: usize = 8192;
+/// The loop cannot wait for itself, and one callback may queue a task for every channel.
+const DEFAULT_LOCAL_TASKS: usize = 1 << 20;
+/// A bounded queue takes all its memory at once, and this many slots are 1 GiB.
+const MOST_PENDING_TASKS: usize = 1 << 24;
+
+type Maker<T> = Arc<dyn Fn() -> T + Send + Sync>;
+pub(super) type SelectorProvider = Maker<io::Result<Box<dyn Selector>>>;
+
+/// The settings of a loop, for [`EventLoop::with_options`](super::EventLoop::with_options) or for
+/// each loop of a group. They are checked when the loop is built.
+///
+/// ```
+/// use netloop::{EventLoop, LoopOptions, Select, WhenFull};
+///
+/// let options = LoopOptions::new()
+///     .max_pending_tasks(1024)
+///     .when_full(WhenFull::Reject)
+///     .select_strategy(Select::Block);
+/// let event_loop = EventLoop::with_options((), options)?;
+/// # std::io::Result::Ok(())
+/// ```
+#[must_use]
+pub struct LoopOptions<S: 'static = ()> {
+    pub(super) io_ratio: u8,
+    max_pending_tasks: Option<usize>,
+    task_queue: Option<Maker<Box<dyn TaskQueue<S>>>>,
+    pub(super) when_full: WhenFull<S>,
+    pub(super) selector: SelectorProvider,
+    pub(super) select_strategy: Maker<Box<dyn SelectStrategy>>,
+    pub(super) rebuild_threshold: u32,
+    pub(super) slow_turn: Duration,
+    pub(super) slow_callback: Option<Duration>,
+    pub(super) stop_on_panic: bool,
+    offload_threads: usize,
+    max_pending_offloads: usize,
+    pub(super) output_budget: usize,
+}
+
+impl<S> LoopOptions<S> {
+    /// Returns the defaults.
+    pub fn new() -> LoopOptions<S> {
+        LoopOptions {
+            io_ratio: 50,
+            max_pending_tasks: None,
+            task_queue: None,
+            when_full: WhenFull::Wait,
+            selector: Arc::new(|| Ok(Box::new(SystemSelector::new()?))),
+            select_strategy: Arc::new(|| Box::new(Select::SpinThenBlock)),
+            rebuild_threshold: 512,
+            slow_turn: Duration::from_millis(100),
+            slow_callback: None,
+            stop_on_panic: false,
+            offload_threads: 16,
+            max_pending_offloads: 8192,
+            output_budget: 1 << 30,
+        }
+    }
+
+    /// Sets the share of a busy turn that goes to I/O and not to tasks, from 1 to 100 (default 50).
+    ///
+    /// Each queue always gets 64 tasks, and tasks get at most about a millisecond. As in Netty, 100
+    /// turns the balancing off: every task that was waiting runs.
+    pub fn io_ratio(mut self, percent: u8) -> Self {
+        self.io_ratio = percent;
+        self
+    }
+
+    /// Bounds the tasks waiting from other threads (default 8,192) and, separately, those from the
+    /// loop's own (default 1,048,576). From 16 to 16,777,216; each costs 64 bytes.
+    pub fn max_pending_tasks(mut self, count: usize) -> Self {
+        (self.max_pending_tasks, self.task_queue) = (Some(count), None);
+        self
+    }
+
+    /// Lets any number of tasks wait.
+    pub fn unbounded_tasks(mut self) -> Self {
+        self = self.task_queue(SegQueue::new);
+        self.max_pending_tasks = Some(usize::MAX);
+        self
+    }
+
+    /// Gives each loop a queue made by `make`, for tasks from other threads.
+    pub fn task_queue<Q: TaskQueue<S>>(
+        mut self,
+        make: impl Fn() -> Q + Send + Sync + 'static,
+    ) -> Self {
+        self.task_queue = Some(Arc::new(move || Box::new(make())));
+        self
+    }
+
+    /// Sets what happens to a task that finds the queue full.
+    pub fn when_full(mut self, policy: WhenFull<S>) -> Self {
+        self.when_full = policy;
+        self
+    }
+
+    /// Has `provider` open each loop's selector, and each replacement for one.
+    pub fn selector<T: Selector>(
+        mut self,
+        provider: impl Fn() -> io::Result<T> + Send + Sync + 'static,
+    ) -> Self {
+        self.selector = Arc::new(move || Ok(Box::new(provider()?)));
+        self
+    }
+
+    /// Gives each loop a clone of `strategy` to choose how it waits. A [`Select`] is a strategy
+    /// that always chooses itself; the default is [`Select::SpinThenBlock`].
+    pub fn select_strategy(mut self, strategy: impl SelectStrategy + Clone + Sync) -> Self {
+        self.select_strategy = Arc::new(move || Box::new(strategy.clone()));
+        self
+    }
+
+    /// Replaces the selector after this many waits in a row have ended early with nothing to
+    /// report (default 512; 0 for never).
+    pub fn rebuild_threshold(mut self, empty_returns: u32) -> Self {
+        self.rebuild_threshold = empty_returns;
+        self
+    }
+
+    /// Logs a warning, at most one a second, for a turn longer than this (default 100 ms).
+    pub fn warn_slow_turn(mut self, threshold: Duration) -> Self {
+        self.slow_turn = threshold;
+        self
+    }
+
+    /// Times every callback, and logs the handler's type or the task's origin for one longer than
+    /// this. It is off by default, as it reads the clock twice for each.
+    pub fn warn_slow_callback(mut self, threshold: Duration) -> Self {
+        self.slow_callback = Some(threshold);
+        self
+    }
+
+    /// Makes a panic in user code stop the loop and its whole group. By default the panic is logged
+    /// and closes only the channel whose code raised it.
+    pub fn stop_on_panic(mut self, stop: bool) -> Self {
+        self.stop_on_panic = stop;
+        self
+    }
+
+    /// Bounds the threads (default 16) and the waiting jobs (default 8,192) of the pool behind
+    /// [`Context::offload`](super::Context::offload). The loops of a group share one pool.
+    pub fn offload_pool(mut self, threads: usize, max_pending: usize) -> Self {
+        (self.offload_threads, self.max_pending_offloads) = (threads, max_pending);
+        self
+    }
+
+    /// Bounds the output queued on all the loop's channels together (default 1 GiB). Past it, a
+    /// write fails on any channel that already has output waiting for its peer.
+    pub fn output_budget(mut self, bytes: usize) -> Self {
+        self.output_budget = bytes;
+        self
+    }
+
+    pub(super) fn check(&self) -> io::Result<()> {
+        check_io_ratio(self.io_ratio)?;
+        if let (Some(count), None) = (self.max_pending_tasks, &self.task_queue)
+            && !(16..=MOST_PENDING_TASKS).contains(&count)
+        {
+            return Err(invalid(format!(
+                "max_pending_tasks must be from 16 to {MOST_PENDING_TASKS}, not {count}"
+            )));
+        }
+        if self.offload_threads == 0 || self.max_pending_offloads == 0 {
+            return Err(invalid("offload_pool needs at least one thread and one pending job"));
+        }
+        Ok(())
+    }
+
+    pub(super) fn make_queue(&self) -> Queue<S> {
+        let capacity = self.max_pending_tasks.unwrap_or(DEFAULT_PENDING_TASKS);
+        match &self.task_queue {
+            Some(make) => Queue::Other(make()),
+            None => Queue::Bounded(ArrayQueue::new(capacity)),
+        }
+    }
+
+    pub(super) fn make_pool(&self) -> Arc<Pool> {
+        Arc::new(Pool::new(self.offload_threads, self.max_pending_offloads))
+    }
+
+    pub(super) fn max_local_tasks(&self) -> usize {
+        self.max_pending_tasks.unwrap_or(DEFAULT_LOCAL_TASKS)
+    }
+}
+
+pub(super) fn check_io_ratio(percent: u8) -> io::Result<()> {
+    match percent {
+        1..=100 => Ok(()),
+        _ => Err(invalid(format!("io_ratio must be from 1 to 100, not {percent}"))),
+    }
+}
+
+impl<S> Default for LoopOptions<S> {
+    fn default() -> Self {
+        LoopOptions::new()
+    }
+}
+
+impl<S> Clone for LoopOptions<S> {
+    fn clone(&self) -> Self {
+        LoopOptions {
+            task_queue: self.task_queue.clone(),
+            when_full: self.when_full.clone(),
+            selector: Arc::clone(&self.selector),
+            select_strategy: Arc::clone(&self.select_strategy),
+            ..*self
+        }
+    }
+}
+
+impl<S> fmt::Debug for LoopOptions<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LoopOptions")
+            .field("io_ratio", &self.io_ratio)
+            .field("max_pending_tasks", &self.max_pending_tasks)
+            .field("when_full", &self.when_full)
+            .finish_non_exhaustive()
+    }
+}

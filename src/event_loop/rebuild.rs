@@ -1,0 +1,128 @@
+//! Replacing a selector that has failed, or that keeps returning with nothing.
+
+use std::io;
+use std::time::Duration;
+
+use super::clock::Time;
+use super::options::SelectorProvider;
+use super::{Context, LoopOptions};
+use crate::error::Describe;
+use crate::unwind;
+
+/// The least time between two rebuilds that nobody asked for.
+const REBUILD_INTERVAL: Duration = Duration::from_secs(1);
+
+/// How long the loop rests after each bad wait while it may not rebuild, so that it does not spin.
+const REST: Duration = Duration::from_millis(1);
+
+/// Waits that may fail in a row, across rebuilds, before the loop gives up.
+const TOLERATED_FAILURES: u32 = 100;
+
+pub(super) struct Rebuilder {
+    provider: SelectorProvider,
+    threshold: u32,
+    empty_returns: u32,
+    failures: u32,
+    /// The selector may hold registrations that the loop knows nothing of.
+    is_broken: bool,
+    not_before: Time,
+}
+
+impl Rebuilder {
+    pub(super) fn new<S>(options: &LoopOptions<S>) -> Rebuilder {
+        Rebuilder {
+            provider: options.selector.clone(),
+            threshold: options.rebuild_threshold,
+            empty_returns: 0,
+            failures: 0,
+            is_broken: false,
+            not_before: Time::default(),
+        }
+    }
+}
+
+impl<S> Context<S> {
+    /// All or nothing. The loop is awake, so no wake-up is owed through the old selector.
+    pub(super) fn rebuild_selector(&mut self) -> io::Result<()> {
+        let rebuilt = unwind::catch(|| (self.rebuilder.provider)())?.and_then(|mut selector| {
+            self.register_sources(&mut *selector)?;
+            if let Some(hooks) = self.upper.hooks {
+                hooks.register_all(self, &mut *selector)?;
+            }
+            Ok(selector)
+        });
+        self.selector = rebuilt.describe("rebuild the selector")?;
+        self.handle.0.set_waker(Some(self.selector.waker()));
+        self.handle.0.metrics.rebuilds.add(1);
+        (self.rebuilder.empty_returns, self.rebuilder.is_broken) = (0, false);
+        log::info!("{}: rebuilt the selector", self.handle.0.name);
+        Ok(())
+    }
+
+    /// Rebuilds if the rate allows. Returns whether it did.
+    #[cold]
+    fn try_rebuild(&mut self, cause: &dyn std::fmt::Display) -> bool {
+        let now = self.clock.now();
+        if now < self.rebuilder.not_before {
+            return false;
+        }
+        self.rebuilder.not_before = now + REBUILD_INTERVAL;
+        log::warn!("{}: rebuilding the selector: {cause}", self.handle.0.name);
+        self.rebuild_selector().inspect_err(|error| log::error!("{error}")).is_ok()
+    }
+
+    /// For a registration that could not be removed, and so may go on firing.
+    #[cold]
+    pub(crate) fn distrust_selector(&mut self, error: &io::Error) {
+        log::debug!("{}: cannot remove a registration: {error}", self.handle.0.name);
+        self.rebuilder.is_broken = true;
+    }
+
+    /// Deals with the result of a wait. An error means that the loop cannot go on.
+    #[inline]
+    pub(super) fn check_wait(&mut self, result: io::Result<()>) -> io::Result<()> {
+        match result {
+            Err(error) if error.kind() != io::ErrorKind::Interrupted => self.recover(error),
+            _ => {
+                self.rebuilder.failures = 0;
+                Ok(())
+            }
+        }
+    }
+
+    #[cold]
+    fn recover(&mut self, error: io::Error) -> io::Result<()> {
+        self.rebuilder.failures += 1;
+        if self.rebuilder.failures > TOLERATED_FAILURES {
+            return Err(error);
+        }
+        // Changes that rode on the failed wait may be lost.
+        self.rebuilder.is_broken = true;
+        if !self.try_rebuild(&error) {
+            std::thread::sleep(REST);
+        }
+        Ok(())
+    }
+
+    /// Counts blocking waits that ended with no cause.
+    #[inline]
+    pub(super) fn record_return(&mut self, had_cause: bool) {
+        let Rebuilder { threshold, empty_returns, .. } = &mut self.rebuilder;
+        *empty_returns = if had_cause { 0 } else { empty_returns.saturating_add(1) };
+        if *threshold != 0 && empty_returns >= threshold {
+            let cause = format!("{empty_returns} waits in a row ended early with nothing");
+            if !self.try_rebuild(&cause) {
+                std::thread::sleep(REST);
+            }
+        }
+    }
+
+    /// Replaces a broken selector as soon as the rate allows. Until then, returns when that is.
+    #[inline]
+    pub(super) fn mend_selector(&mut self) -> Time {
+        if self.rebuilder.is_broken && !self.try_rebuild(&"a call on it failed") {
+            return self.rebuilder.not_before;
+        }
+        Time::NEVER
+    }
+}

@@ -1,0 +1,115 @@
+//! How a loop chooses to wait, and when spinning pays.
+
+use std::time::Duration;
+
+/// A way to look for ready descriptors. With work pending, each way that would wait just polls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Select {
+    /// Spin for up to 20 µs if recent waits were that short, then block. The default: it never
+    /// spins under sparse traffic, nor in a process with one core.
+    SpinThenBlock,
+    /// Block at once.
+    Block,
+    /// Spin until there is work, for the lowest latency at the price of a whole core.
+    BusyWait,
+    /// Poll once, and go on with the turn.
+    Poll,
+    /// Leave the descriptors alone for this turn, and go on to the tasks.
+    Skip,
+}
+
+/// Chooses, before each turn, how the loop waits.
+pub trait SelectStrategy: Send + 'static {
+    /// Returns the way for this turn. `has_work` says whether tasks or output are pending.
+    fn select(&mut self, has_work: bool) -> Select;
+}
+
+impl SelectStrategy for Select {
+    fn select(&mut self, _: bool) -> Select {
+        *self
+    }
+}
+
+/// About what a sleep and a wake-up cost.
+pub(super) const SPIN_WINDOW: Duration = Duration::from_micros(20);
+
+/// A sleep this short, which includes the time to wake, is one that spinning might have saved.
+const PROMPT_SLEEP: Duration = Duration::from_micros(35);
+
+/// A wasted spin costs about as much as this many useful ones save.
+const WASTE_WEIGHT: u32 = 4;
+
+const LONGEST_PENALTY: u32 = 1024;
+
+/// Allows spinning only while it has been paying off.
+///
+/// A spin that finds nothing must be followed by a number of prompt sleeps before the next is
+/// tried. That number doubles with each waste and shrinks with each success, so traffic that only
+/// looks dense, such as a client that needs this very core, soon stops the spinning.
+pub(super) struct AdaptiveSpin {
+    has_spare_core: bool,
+    prompt_sleeps_needed: u32,
+    penalty: u32,
+}
+
+impl AdaptiveSpin {
+    pub(super) fn new(usable_cores: usize) -> AdaptiveSpin {
+        AdaptiveSpin {
+            has_spare_core: usable_cores > 1,
+            prompt_sleeps_needed: WASTE_WEIGHT,
+            penalty: 0,
+        }
+    }
+
+    pub(super) fn is_worthwhile(&self) -> bool {
+        self.has_spare_core && self.prompt_sleeps_needed == 0
+    }
+
+    pub(super) fn record_spin(&mut self, found_work: bool) {
+        if found_work {
+            self.penalty = self.penalty.saturating_sub(1);
+        } else {
+            self.penalty = (2 * self.penalty + WASTE_WEIGHT).min(LONGEST_PENALTY);
+            self.prompt_sleeps_needed = self.penalty;
+        }
+    }
+
+    pub(super) fn record_sleep(&mut self, slept: Duration) {
+        self.prompt_sleeps_needed = match slept < PROMPT_SLEEP {
+            true => self.prompt_sleeps_needed.saturating_sub(1),
+            false => self.prompt_sleeps_needed.max(WASTE_WEIGHT),
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Returns how many of the waits, with work arriving after each gap, began with a spin.
+    fn spins(cores: usize, gaps_us: impl Iterator<Item = u64>) -> usize {
+        let mut spin = AdaptiveSpin::new(cores);
+        let spun = gaps_us.map(Duration::from_micros).filter(|&gap| {
+            let spins = spin.is_worthwhile();
+            if spins {
+                spin.record_spin(gap <= SPIN_WINDOW);
+            }
+            if !spins || gap > SPIN_WINDOW {
+                spin.record_sleep(gap + Duration::from_micros(10));
+            }
+            spins
+        });
+        spun.count()
+    }
+
+    #[test]
+    fn spins_under_dense_traffic_only() {
+        let steady = |gap_us| std::iter::repeat_n(gap_us, 10_000);
+        assert!(spins(2, steady(5)) > 9_990);
+        assert_eq!(spins(1, steady(5)), 0);
+        assert_eq!(spins(2, steady(100)), 0);
+        assert!(spins(2, steady(22)) < 25);
+        assert_eq!(spins(2, [5, 5, 1000].into_iter().cycle().take(10_000)), 0);
+    }
+}

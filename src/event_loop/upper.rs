@@ -1,0 +1,66 @@
+//! The one seam through which a layer above, the channels, takes part in a turn.
+
+use std::any::Any;
+use std::io;
+
+use super::Context;
+use crate::sys::{Ready, Selector};
+use crate::table::Key;
+
+/// The layer's behaviour. Its data stays in the [`Context`], so that callbacks can reach it.
+pub(crate) trait Hooks<S> {
+    /// One of the layer's keys is ready. `tag` says of which of its tables.
+    fn ready(&self, cx: &mut Context<S>, state: &mut S, tag: u32, key: Key, ready: Ready);
+
+    /// The selector could not change a key's interest.
+    fn refused(&self, cx: &mut Context<S>, tag: u32, key: Key, error: io::Error);
+
+    /// The turn is ending.
+    fn end_turn(&self, cx: &mut Context<S>, state: &mut S);
+
+    /// Whether `end_turn` has anything to do.
+    fn has_work(&self, cx: &Context<S>) -> bool;
+
+    /// The selector is being replaced by `selector`.
+    fn register_all(&self, cx: &Context<S>, selector: &mut dyn Selector) -> io::Result<()>;
+
+    /// A shutdown has begun.
+    fn drain(&self, cx: &mut Context<S>);
+
+    /// How many things a graceful shutdown must still wait for.
+    fn open_count(&self, cx: &Context<S>) -> usize;
+
+    /// The loop is ending. Returns how many things were drained, and how many are cut now.
+    fn close_all(&self, cx: &mut Context<S>, state: &mut S) -> (usize, usize);
+}
+
+/// Empty until something uses the layer.
+pub(crate) struct Upper<S: 'static> {
+    data: Box<dyn Any>,
+    pub(super) hooks: Option<&'static dyn Hooks<S>>,
+}
+
+impl<S> Upper<S> {
+    pub(super) fn empty() -> Self {
+        Upper { data: Box::new(()), hooks: None }
+    }
+
+    pub(crate) fn install(&mut self, data: impl Any, hooks: &'static dyn Hooks<S>) {
+        *self = Upper { data: Box::new(data), hooks: Some(hooks) };
+    }
+
+    #[inline]
+    pub(crate) fn is_installed(&self) -> bool {
+        self.hooks.is_some()
+    }
+
+    #[inline]
+    pub(crate) fn get<T: Any>(&self) -> Option<&T> {
+        self.data.downcast_ref()
+    }
+
+    #[inline]
+    pub(crate) fn get_mut<T: Any>(&mut self) -> Option<&mut T> {
+        self.data.downcast_mut()
+    }
+}

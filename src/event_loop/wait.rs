@@ -1,0 +1,148 @@
+//! The first step of a turn: poll, spin or block, until there is something to do.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use super::clock::Time;
+use super::queues::TasksRun;
+use super::strategy::{AdaptiveSpin, SPIN_WINDOW};
+use super::{Context, Select, SelectStrategy};
+use crate::sys::{self, ReadyKeys, Wait};
+
+/// How long the loop leaves a busy queue alone. Looking again at once would pull its cache lines
+/// from the producer for every task, and cut the rate tenfold.
+const STAY_OFF_QUEUE: Duration = Duration::from_micros(1);
+
+/// A batch this large has already spread the cost of those cache lines.
+const AMPLE_BATCH: usize = 512;
+
+pub(super) struct Waiter {
+    strategy: Box<dyn SelectStrategy>,
+    spin: AdaptiveSpin,
+    queue_is_busy: bool,
+}
+
+impl Waiter {
+    pub(super) fn new(strategy: Box<dyn SelectStrategy>) -> Waiter {
+        let spin = AdaptiveSpin::new(sys::thread::usable_cores());
+        Waiter { strategy, spin, queue_is_busy: false }
+    }
+
+    pub(super) fn record_tasks(&mut self, ran: TasksRun) {
+        self.queue_is_busy = (2..AMPLE_BATCH).contains(&ran.from_other_threads);
+    }
+
+    /// Fills `keys`, waiting from `now` until `limit` at the latest. Returns when the wait ended.
+    #[inline]
+    pub(super) fn wait<S>(
+        &mut self,
+        cx: &mut Context<S>,
+        keys: &mut ReadyKeys,
+        now: Time,
+        limit: Time,
+    ) -> io::Result<Time> {
+        keys.clear();
+        if std::mem::take(&mut self.queue_is_busy) {
+            let start = Instant::now();
+            while start.elapsed() < STAY_OFF_QUEUE {
+                std::hint::spin_loop();
+            }
+        }
+        let has_work = cx.has_work();
+        let select = self.strategy.select(has_work);
+        let deadline = if has_work { now } else { cx.next_deadline().min(limit) };
+        match select {
+            Select::Skip => Ok(now),
+            Select::Poll => poll(cx, keys),
+            _ if deadline <= now => poll(cx, keys),
+            Select::BusyWait => Ok(spin(cx, keys, deadline)?.0),
+            Select::SpinThenBlock if self.spin.is_worthwhile() => {
+                let (now, found_work) = spin(cx, keys, deadline.min(now + SPIN_WINDOW))?;
+                if found_work || now < deadline {
+                    self.spin.record_spin(found_work);
+                }
+                if found_work || now >= deadline {
+                    Ok(now)
+                } else {
+                    self.block(cx, keys, now, deadline)
+                }
+            }
+            Select::SpinThenBlock | Select::Block => self.block(cx, keys, now, deadline),
+        }
+    }
+
+    fn block<S>(
+        &mut self,
+        cx: &mut Context<S>,
+        keys: &mut ReadyKeys,
+        now: Time,
+        deadline: Time,
+    ) -> io::Result<Time> {
+        if !cx.announce_sleep(deadline) {
+            return poll(cx, keys);
+        }
+        let wait = match deadline {
+            Time::NEVER => Wait::Forever,
+            deadline => Wait::Until(cx.clock.instant_of(deadline)),
+        };
+        let result = cx.selector.wait(keys, wait);
+        let (was_woken, woke) = (cx.announce_awake(), cx.clock.now());
+        self.spin.record_sleep(woke.since(now));
+        let had_cause = keys.has_news() || was_woken || woke >= deadline || result.is_err();
+        cx.check_wait(result)?;
+        cx.record_return(had_cause);
+        Ok(woke)
+    }
+}
+
+#[inline]
+fn poll<S>(cx: &mut Context<S>, keys: &mut ReadyKeys) -> io::Result<Time> {
+    let result = cx.selector.wait(keys, Wait::Poll);
+    cx.check_wait(result)?;
+    Ok(cx.clock.now())
+}
+
+/// Polls until `deadline`. Returns the time, and whether work came. Producers see the loop as
+/// awake, so they make no system call.
+fn spin<S>(cx: &mut Context<S>, keys: &mut ReadyKeys, deadline: Time) -> io::Result<(Time, bool)> {
+    loop {
+        let now = poll(cx, keys)?;
+        let found_work = keys.has_news() || cx.handle.0.has_work();
+        if found_work || now >= deadline {
+            return Ok((now, found_work));
+        }
+    }
+}
+
+impl<S> Context<S> {
+    #[inline]
+    pub(crate) fn has_work(&self) -> bool {
+        self.has_tasks() || self.upper.hooks.is_some_and(|hooks| hooks.has_work(self))
+    }
+
+    pub(crate) fn next_deadline(&mut self) -> Time {
+        self.timers.earliest().min(self.shutdown_deadline()).min(self.mend_selector())
+    }
+
+    /// Tells producers that the loop sleeps until `deadline`. Returns `false`, staying awake, if a
+    /// task has slipped in.
+    pub(super) fn announce_sleep(&mut self, deadline: Time) -> bool {
+        let shared = &self.handle.0;
+        shared.gate.announce_sleep(deadline.0);
+        if shared.has_work() {
+            self.announce_awake();
+            return false;
+        }
+        self.local.shrink();
+        self.timers.shrink_if_empty();
+        self.sources.shrink_if_empty();
+        true
+    }
+
+    /// Returns whether another thread ended the sleep.
+    pub(super) fn announce_awake(&self) -> bool {
+        let was_woken = self.handle.0.gate.announce_awake();
+        self.handle.0.metrics.wakeups.add(was_woken.into());
+        was_woken
+    }
+}

@@ -1,0 +1,127 @@
+//! TLS as a byte layer, on `rustls`.
+
+use std::io::{self, BufRead, Write};
+use std::sync::Arc;
+
+use rustls::pki_types::ServerName;
+use rustls::{ClientConfig, ClientConnection, Connection, ServerConfig, ServerConnection};
+
+use super::Layer;
+use crate::Output;
+use crate::error::{Describe, invalid};
+
+/// TLS, for either end of a channel. It needs the `rustls` feature.
+///
+/// The handshake must end within
+/// [`ChannelOptions::handshake_timeout`](crate::ChannelOptions::handshake_timeout). A peer that ends
+/// its output without `close_notify` fails the channel with [`io::ErrorKind::UnexpectedEof`], since
+/// the data may have been cut short.
+///
+/// ```
+/// use std::sync::Arc;
+/// use netloop::{ChannelOptions, Tls, rustls::ServerConfig};
+///
+/// fn secure(config: Arc<ServerConfig>) -> ChannelOptions {
+///     ChannelOptions::new().layer(move || Tls::server(config.clone()))
+/// }
+/// ```
+#[derive(Debug)]
+pub struct Tls {
+    connection: Connection,
+    peer_has_closed: bool,
+}
+
+impl Tls {
+    /// Makes the server's end.
+    pub fn server(config: Arc<ServerConfig>) -> io::Result<Tls> {
+        Ok(Tls::new(ServerConnection::new(config).map_err(tls_error)?.into()))
+    }
+
+    /// Makes the client's end, which accepts only a certificate for `server_name`.
+    pub fn client(config: Arc<ClientConfig>, server_name: &str) -> io::Result<Tls> {
+        let name = ServerName::try_from(server_name.to_owned())
+            .map_err(|_| invalid(format!("{server_name:?} is not a host name or an IP address")))?;
+        Ok(Tls::new(ClientConnection::new(config, name).map_err(tls_error)?.into()))
+    }
+
+    fn new(mut connection: Connection) -> Tls {
+        // The channel bounds what is encoded at a time.
+        connection.set_buffer_limit(None);
+        Tls { connection, peer_has_closed: false }
+    }
+
+    /// Returns the session, for the ALPN protocol, the peer's certificates and the like.
+    pub fn connection(&self) -> &Connection {
+        &self.connection
+    }
+
+    fn put_records(&mut self, wire: &mut Output<'_>) -> io::Result<()> {
+        while self.connection.wants_write() {
+            self.connection.write_tls(wire)?;
+        }
+        Ok(())
+    }
+
+    fn decrypt(&mut self, mut wire: &[u8], plain: &mut Vec<u8>) -> io::Result<()> {
+        while !wire.is_empty() && !self.peer_has_closed {
+            self.connection.read_tls(&mut wire).describe("TLS")?;
+            let processed = self.connection.process_new_packets();
+            // Records that came before a bad one are good.
+            let mut reader = self.connection.reader();
+            while let Ok(bytes @ [_, ..]) = reader.fill_buf() {
+                plain.extend_from_slice(bytes);
+                let count = bytes.len();
+                reader.consume(count);
+            }
+            self.peer_has_closed = processed.map_err(tls_error)?.peer_has_closed();
+        }
+        Ok(())
+    }
+}
+
+fn tls_error(error: rustls::Error) -> io::Error {
+    crate::error::describe("TLS", io::Error::new(io::ErrorKind::InvalidData, error))
+}
+
+impl Layer for Tls {
+    fn start(&mut self, wire: &mut Output<'_>) -> io::Result<()> {
+        self.put_records(wire)
+    }
+
+    fn decode(
+        &mut self,
+        wire: &[u8],
+        plain: &mut Vec<u8>,
+        reply: &mut Output<'_>,
+    ) -> io::Result<()> {
+        let result = self.decrypt(wire, plain);
+        // After a failure too: the alert tells the peer why.
+        self.put_records(reply).and(result)
+    }
+
+    fn encode(&mut self, plain: &[u8], wire: &mut Output<'_>) -> io::Result<()> {
+        self.connection.writer().write_all(plain)?;
+        self.put_records(wire)
+    }
+
+    fn finish(&mut self, wire: &mut Output<'_>) -> io::Result<()> {
+        self.connection.send_close_notify();
+        self.put_records(wire)
+    }
+
+    fn is_ready(&self) -> bool {
+        !self.connection.is_handshaking()
+    }
+
+    fn has_input_ended(&self) -> bool {
+        self.peer_has_closed
+    }
+
+    fn check_end(&self) -> io::Result<()> {
+        let cause = match self.is_ready() {
+            true => "TLS: the input was truncated: it ended without close_notify",
+            false => "TLS: the input ended during the handshake",
+        };
+        Err(io::Error::new(io::ErrorKind::UnexpectedEof, cause))
+    }
+}

@@ -1,0 +1,155 @@
+//! Slots with generations: a key that has outlived its entry finds nothing.
+
+use slab::Slab;
+
+/// Past this many slots, an emptied table gives its memory back.
+const KEPT_SLOTS: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Key {
+    slot: u32,
+    generation: u32,
+}
+
+/// Slots are counted in descriptors, so two bits of a token are free to name the table.
+const TAG_SHIFT: u32 = 30;
+
+impl Key {
+    /// The selector token for this key in the table numbered `tag`, from 0 to 2.
+    #[inline]
+    pub(crate) fn token(self, tag: u32) -> u64 {
+        u64::from(self.generation) << 32 | u64::from(tag << TAG_SHIFT | self.slot)
+    }
+
+    #[inline]
+    pub(crate) fn from_token(token: u64) -> (u32, Key) {
+        let (low, generation) = (token as u32, (token >> 32) as u32);
+        (low >> TAG_SHIFT, Key { slot: low & ((1 << TAG_SHIFT) - 1), generation })
+    }
+}
+
+/// Generations count through the whole table, not per slot, so that slots can be freed.
+#[derive(Debug)]
+pub(crate) struct Table<T> {
+    slots: Slab<(u32, T)>,
+    next_generation: u32,
+}
+
+impl<T> Default for Table<T> {
+    fn default() -> Self {
+        Table { slots: Slab::new(), next_generation: 0 }
+    }
+}
+
+impl<T> Table<T> {
+    /// The key that the next `insert` returns.
+    #[inline]
+    pub(crate) fn next_key(&self) -> Key {
+        Key { slot: self.slots.vacant_key() as u32, generation: self.next_generation }
+    }
+
+    #[inline]
+    pub(crate) fn insert(&mut self, value: T) -> Key {
+        let generation = self.next_generation;
+        self.next_generation = generation.wrapping_add(1);
+        Key { slot: self.slots.insert((generation, value)) as u32, generation }
+    }
+
+    #[inline]
+    pub(crate) fn get(&self, key: Key) -> Option<&T> {
+        let (generation, value) = self.slots.get(key.slot as usize)?;
+        (*generation == key.generation).then_some(value)
+    }
+
+    #[inline]
+    pub(crate) fn get_mut(&mut self, key: Key) -> Option<&mut T> {
+        let (generation, value) = self.slots.get_mut(key.slot as usize)?;
+        (*generation == key.generation).then_some(value)
+    }
+
+    #[inline]
+    pub(crate) fn remove(&mut self, key: Key) -> Option<T> {
+        self.get(key)?;
+        Some(self.slots.remove(key.slot as usize).1)
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.slots.len()
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (Key, &T)> {
+        let entries = self.slots.iter();
+        entries
+            .map(|(slot, &(generation, ref value))| (Key { slot: slot as u32, generation }, value))
+    }
+
+    /// A list, so that the caller can change the table while going through it.
+    pub(crate) fn keys(&self) -> Vec<Key> {
+        self.iter().map(|(key, _)| key).collect()
+    }
+
+    #[inline]
+    pub(crate) fn wants_shrink(&self) -> bool {
+        self.slots.is_empty() && self.slots.capacity() > KEPT_SLOTS
+    }
+
+    pub(crate) fn shrink_if_empty(&mut self) {
+        if self.wants_shrink() {
+            self.slots = Slab::new();
+        }
+    }
+}
+
+/// Makes an id with the fields `owner` and `key` copyable, comparable and printable, whatever its
+/// type parameter; a derive would demand as much of that.
+macro_rules! impl_id_traits {
+    ($id:ident) => {
+        impl<T: ?Sized> Clone for $id<T> {
+            fn clone(&self) -> Self {
+                *self
+            }
+        }
+
+        impl<T: ?Sized> Copy for $id<T> {}
+
+        impl<T: ?Sized> PartialEq for $id<T> {
+            fn eq(&self, other: &Self) -> bool {
+                (self.owner, self.key) == (other.owner, other.key)
+            }
+        }
+
+        impl<T: ?Sized> Eq for $id<T> {}
+
+        impl<T: ?Sized> PartialOrd for $id<T> {
+            fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
+                Some(self.cmp(other))
+            }
+        }
+
+        impl<T: ?Sized> Ord for $id<T> {
+            fn cmp(&self, other: &Self) -> std::cmp::Ordering {
+                (self.owner, self.key).cmp(&(other.owner, other.key))
+            }
+        }
+
+        impl<T: ?Sized> std::hash::Hash for $id<T> {
+            fn hash<H: std::hash::Hasher>(&self, hasher: &mut H) {
+                (self.owner, self.key).hash(hasher);
+            }
+        }
+
+        impl<T: ?Sized> std::fmt::Debug for $id<T> {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                write!(f, "{}({}:{})", stringify!($id), self.owner, self.key)
+            }
+        }
+    };
+}
+pub(crate) use impl_id_traits;
+
+impl std::fmt::Display for Key {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}.{}", self.slot, self.generation)
+    }
+}

@@ -1,0 +1,180 @@
+//! Where a socket is.
+
+use std::net::{IpAddr, SocketAddr, SocketAddrV4, SocketAddrV6, ToSocketAddrs};
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fmt, fs, io};
+
+use crate::error::invalid;
+use crate::sys::socket::{self, Domain, SockAddr, Socket, Type};
+
+/// Where to listen, connect or send.
+///
+/// Text converts to an IP address if it is one, and otherwise to a host name. A [`Path`] converts to
+/// a Unix address.
+///
+/// ```
+/// use netloop::Address;
+///
+/// assert!(matches!(Address::from("[::1]:80"), Address::Ip(_)));
+/// assert!(matches!(Address::from("example.org:80"), Address::Host(_)));
+/// assert!(matches!(Address::from(std::path::Path::new("app.sock")), Address::Unix(_)));
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Address {
+    /// An IPv4 or IPv6 address with its port.
+    Ip(SocketAddr),
+    /// `HOST:PORT`, yet to be resolved.
+    Host(Arc<str>),
+    /// A Unix socket's path. On Linux, a leading NUL byte means the abstract namespace.
+    Unix(Arc<Path>),
+    /// A socket with no address, as most Unix clients are.
+    Unnamed,
+}
+
+impl Address {
+    /// Returns the IP address and port, if that is what this is.
+    pub fn ip(&self) -> Option<SocketAddr> {
+        match self {
+            Address::Ip(address) => Some(*address),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn from_raw(raw: &SockAddr) -> Address {
+        let unix = || socket::unix_path(raw).map_or(Address::Unnamed, Address::from);
+        raw.as_socket().map_or_else(unix, Address::Ip)
+    }
+
+    pub(crate) fn to_raw(&self) -> io::Result<SockAddr> {
+        match self {
+            Address::Ip(address) => Ok((*address).into()),
+            Address::Unix(path) => SockAddr::unix(path)
+                .map_err(|_| invalid("the path is too long for a Unix socket's address")),
+            Address::Host(_) => Err(invalid("this takes an IP address and port, not a host name")),
+            Address::Unnamed => Err(invalid("the address is unnamed")),
+        }
+    }
+
+    pub(crate) fn is_host(&self) -> bool {
+        matches!(self, Address::Host(_))
+    }
+
+    /// Returns what the address stands for: at least one thing. Blocks for a host name.
+    pub(crate) fn resolve(&self) -> io::Result<Vec<Address>> {
+        let Address::Host(host) = self else { return Ok(vec![self.clone()]) };
+        if host.rsplit_once(':').is_none_or(|(_, port)| port.parse::<u16>().is_err()) {
+            return Err(invalid("expected HOST:PORT, with a port from 0 to 65535"));
+        }
+        let found: Vec<Address> = host.to_socket_addrs()?.map(Address::Ip).collect();
+        if found.is_empty() {
+            return Err(io::Error::new(io::ErrorKind::NotFound, "the name has no address"));
+        }
+        Ok(found)
+    }
+
+    /// Binds `socket` here, replacing a socket file that nobody answers at any more.
+    pub(crate) fn bind(&self, socket: &Socket) -> io::Result<Option<SocketFile>> {
+        let raw = self.to_raw()?;
+        let Address::Unix(path) = self else { return socket.bind(&raw).map(|()| None) };
+        match socket.bind(&raw) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
+                if !is_stale(path, &raw, socket.r#type()?) {
+                    return Err(error);
+                }
+                fs::remove_file(path)?;
+                socket.bind(&raw)?;
+            }
+            result => result?,
+        }
+        Ok(SocketFile::identify(path).map(|identity| SocketFile { path: path.clone(), identity }))
+    }
+}
+
+fn is_stale(path: &Path, raw: &SockAddr, kind: Type) -> bool {
+    fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket())
+        && socket::open(Domain::UNIX, kind)
+            .and_then(|probe| probe.connect(raw))
+            .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+}
+
+/// The file that binding a Unix socket made. Dropping this removes it, unless it has been replaced.
+#[derive(Debug)]
+pub(crate) struct SocketFile {
+    path: Arc<Path>,
+    identity: (u64, u64),
+}
+
+impl SocketFile {
+    fn identify(path: &Path) -> Option<(u64, u64)> {
+        use std::os::unix::fs::MetadataExt;
+        fs::symlink_metadata(path).ok().map(|file| (file.dev(), file.ino()))
+    }
+
+    /// Leaves the file in place, for a socket that lives on elsewhere.
+    pub(crate) fn keep(mut self) {
+        self.path = Path::new("").into();
+    }
+}
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        if SocketFile::identify(&self.path) == Some(self.identity) {
+            _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // Escaped, because a peer chooses its own path, and this goes into logs.
+        match self {
+            Address::Ip(address) => address.fmt(f),
+            Address::Host(host) => host.escape_debug().fmt(f),
+            Address::Unix(path) => path.to_string_lossy().escape_debug().fmt(f),
+            Address::Unnamed => f.write_str("(unnamed)"),
+        }
+    }
+}
+
+impl From<&str> for Address {
+    fn from(text: &str) -> Address {
+        let text = text.trim();
+        text.parse().map_or_else(|_| Address::Host(text.into()), Address::Ip)
+    }
+}
+
+impl From<&Path> for Address {
+    fn from(path: &Path) -> Address {
+        Address::Unix(path.into())
+    }
+}
+
+impl From<SocketAddr> for Address {
+    fn from(address: SocketAddr) -> Address {
+        Address::Ip(address)
+    }
+}
+
+macro_rules! address_from {
+    ($($source:ty => |$value:ident| $through:expr;)*) => {$(
+        impl From<$source> for Address {
+            fn from($value: $source) -> Address {
+                $through.into()
+            }
+        }
+    )*};
+}
+
+address_from! {
+    String => |text| text.as_str();
+    &String => |text| text.as_str();
+    PathBuf => |path| path.as_path();
+    &PathBuf => |path| path.as_path();
+    SocketAddrV4 => |address| SocketAddr::V4(address);
+    SocketAddrV6 => |address| SocketAddr::V6(address);
+    (IpAddr, u16) => |pair| SocketAddr::from(pair);
+    &Address => |address| address.clone();
+}

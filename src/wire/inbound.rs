@@ -1,0 +1,117 @@
+//! Bytes that have been read and not yet decoded.
+//!
+//! A read goes into one of the loop's read buffers, of which there is usually just one. A short
+//! remainder is then copied to a small buffer of the channel's own. A long one stays where it is,
+//! and the channel keeps that read buffer, so a large frame is never copied piece by piece.
+
+use super::spares::{Reusable, Spares};
+
+/// The most that one read takes.
+pub(crate) const READ_BYTES: usize = 64 * 1024;
+
+const LONGEST_COPIED_REMAINDER: usize = 16 * 1024;
+
+#[derive(Default)]
+pub(crate) struct Inbound {
+    bytes: Vec<u8>,
+    decoded: usize,
+}
+
+impl Inbound {
+    #[inline]
+    pub(crate) fn pending(&self) -> &[u8] {
+        &self.bytes[self.decoded..]
+    }
+
+    #[inline]
+    pub(crate) fn consume(&mut self, count: usize) {
+        self.decoded += count;
+    }
+
+    #[inline]
+    pub(crate) fn clear(&mut self) {
+        self.bytes.clear();
+        self.decoded = 0;
+    }
+
+    /// Returns the pending bytes, to append to.
+    #[inline]
+    pub(crate) fn appendable(&mut self) -> &mut Vec<u8> {
+        if self.decoded > 0 {
+            self.bytes.drain(..std::mem::take(&mut self.decoded));
+        }
+        &mut self.bytes
+    }
+
+    #[inline]
+    fn is_read_buffer(&self) -> bool {
+        self.bytes.capacity() >= READ_BYTES
+    }
+}
+
+impl Reusable for Inbound {
+    #[inline]
+    fn footprint(&self) -> usize {
+        size_of::<Inbound>() + self.bytes.capacity()
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct InboundSpares {
+    read_buffers: Spares<Inbound>,
+    remainders: Spares<Inbound>,
+}
+
+impl InboundSpares {
+    /// Returns a buffer fit to read into, which starts with what `kept` held.
+    #[inline]
+    pub(crate) fn for_reading(&mut self, kept: Option<Box<Inbound>>) -> Box<Inbound> {
+        let remainder = match kept {
+            Some(kept) if kept.is_read_buffer() => return kept,
+            kept => kept,
+        };
+        let mut buffer = self.read_buffers.take();
+        buffer.bytes.reserve_exact(READ_BYTES + LONGEST_COPIED_REMAINDER);
+        if let Some(remainder) = remainder {
+            buffer.bytes.extend_from_slice(remainder.pending());
+            self.recycle(remainder);
+        }
+        buffer
+    }
+
+    /// Returns what the channel must keep of `buffer`, if anything.
+    #[inline]
+    pub(crate) fn keep_remainder(&mut self, buffer: Box<Inbound>) -> Option<Box<Inbound>> {
+        let pending = buffer.pending();
+        let remainder = match pending.len() {
+            0 => None,
+            1..=LONGEST_COPIED_REMAINDER if buffer.is_read_buffer() => {
+                let mut remainder = self.remainders.take();
+                remainder.bytes.extend_from_slice(pending);
+                Some(remainder)
+            }
+            _ => return Some(buffer),
+        };
+        self.recycle(buffer);
+        remainder
+    }
+
+    #[inline]
+    pub(crate) fn recycle(&mut self, mut buffer: Box<Inbound>) {
+        buffer.clear();
+        match buffer.is_read_buffer() {
+            true => self.read_buffers.give(buffer),
+            false => self.remainders.give(buffer),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn wants_trim(&self) -> bool {
+        self.read_buffers.wants_trim() || self.remainders.wants_trim()
+    }
+
+    pub(crate) fn trim(&mut self) {
+        self.read_buffers.trim();
+        self.remainders.trim();
+    }
+}

@@ -1,0 +1,70 @@
+//! A stand-in for a socket, with the test holding the other end.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
+
+use crate::sys::{Interest, Ready};
+
+#[derive(Debug)]
+pub(crate) struct MemoryPipe {
+    pub(crate) input: VecDeque<u8>,
+    pub(crate) input_ended: bool,
+    pub(crate) output: Vec<u8>,
+    pub(crate) output_ended: bool,
+    /// The most that `output` may hold.
+    pub(crate) window: usize,
+    pub(crate) is_reset: bool,
+    /// The token and interest, while the channel is watching.
+    pub(crate) watch: Option<(u64, Interest)>,
+}
+
+impl MemoryPipe {
+    pub(crate) fn new() -> MemoryPipe {
+        MemoryPipe {
+            input: VecDeque::new(),
+            input_ended: false,
+            output: Vec::new(),
+            output_ended: false,
+            window: usize::MAX,
+            is_reset: false,
+            watch: None,
+        }
+    }
+
+    /// What a selector would report.
+    pub(crate) fn readiness(&self) -> Option<(u64, Ready)> {
+        let (token, interest) = self.watch?;
+        let mut ready = Ready::empty();
+        ready.set(Ready::READ, !self.input.is_empty() || self.input_ended);
+        ready.set(Ready::WRITE, self.output.len() < self.window);
+        ready.set(Ready::ERROR, self.is_reset);
+        Some((token, ready.for_interest(interest))).filter(|(_, ready)| !ready.is_empty())
+    }
+
+    pub(super) fn check(&self) -> io::Result<()> {
+        if self.is_reset { Err(io::ErrorKind::ConnectionReset.into()) } else { Ok(()) }
+    }
+
+    pub(super) fn receive(&mut self, buffer: &mut Vec<u8>, max: usize) -> io::Result<usize> {
+        self.check()?;
+        let count = max.min(self.input.len());
+        if count == 0 && !self.input_ended {
+            return Err(io::ErrorKind::WouldBlock.into());
+        }
+        buffer.extend(self.input.drain(..count));
+        Ok(count)
+    }
+
+    pub(super) fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.check()?;
+        let before = self.output.len();
+        for part in parts {
+            let room = self.window.saturating_sub(self.output.len());
+            self.output.extend_from_slice(&part[..room.min(part.len())]);
+        }
+        match self.output.len() - before {
+            0 => Err(io::ErrorKind::WouldBlock.into()),
+            sent => Ok(sent),
+        }
+    }
+}

@@ -1,0 +1,466 @@
+//! A channel's output, in order, until the kernel takes it.
+//!
+//! Copied bytes gather in `tail`. Everything else is a segment ahead of that, and no byte segment is
+//! empty. In the usual turn there are no segments: the tail is filled, sent whole, and reused.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, IoSlice};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use arrayvec::ArrayVec;
+use bytes::{Buf, Bytes};
+
+use super::Transport;
+use super::spares::{Reusable, Spares};
+use crate::sys::socket::{self, MAX_TRANSFER_BYTES};
+use crate::sys::{ancillary, zero_copy};
+
+/// A tail this long becomes a segment instead of growing, so that its memory goes once it is sent.
+const LONGEST_TAIL: usize = 64 * 1024;
+
+/// A shared buffer shorter than this is copied: that is cheaper than a segment.
+const SHORTEST_SHARED: usize = 256;
+
+/// How much of a file is read at a time, where it cannot be sent directly.
+const FILE_CHUNK: u64 = 64 * 1024;
+
+/// Every system takes 1,024, but more than this would rarely fit in the socket's buffer.
+const PARTS_PER_SEND: usize = 256;
+
+/// One channel's share of a flush, after which the others get their turn.
+const SENDS_PER_FLUSH: usize = 16;
+
+/// What a segment that holds a descriptor counts as, so that the limits on bytes bound those too.
+const DESCRIPTOR_WEIGHT: usize = 4096;
+
+enum Segment {
+    Bytes(Bytes),
+    /// A descriptor, and the bytes that it travels with.
+    WithFd(Bytes, OwnedFd),
+    File {
+        file: Arc<File>,
+        offset: u64,
+        len: u64,
+        must_copy: bool,
+    },
+    Mark(u64),
+}
+
+impl Segment {
+    /// Its bytes in memory, and its bytes in a file.
+    fn weight(&self) -> (usize, u64) {
+        match self {
+            Segment::Bytes(bytes) => (bytes.len(), 0),
+            Segment::WithFd(bytes, _) => (bytes.len() + DESCRIPTOR_WEIGHT, 0),
+            Segment::File { len, .. } => (DESCRIPTOR_WEIGHT, *len),
+            Segment::Mark(_) => (size_of::<Segment>(), 0),
+        }
+    }
+}
+
+/// How far a flush came.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Progress {
+    Done,
+    /// Go on when the socket is writable.
+    Blocked,
+    /// The kernel is short of memory. Go on after a pause.
+    Starved,
+}
+
+/// The front of the queue, for a layer to encode.
+pub(crate) enum Piece<'a> {
+    Bytes(&'a [u8]),
+    Mark(u64),
+}
+
+/// The end of the queue at some moment. It holds until something is taken from the front.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Checkpoint {
+    segments: usize,
+    tail: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Outbound {
+    segments: VecDeque<Segment>,
+    tail: Vec<u8>,
+    segment_memory: usize,
+    file_bytes: u64,
+    /// The longest single write since the queue was last empty. The cap on output leaves it out.
+    pub(crate) longest_write: usize,
+}
+
+impl Reusable for Outbound {
+    #[inline]
+    fn footprint(&self) -> usize {
+        size_of::<Outbound>()
+            + self.tail.capacity()
+            + self.segments.capacity() * size_of::<Segment>()
+    }
+}
+
+impl Spares<Outbound> {
+    #[inline]
+    pub(crate) fn recycle_if_empty(&mut self, slot: &mut Option<Box<Outbound>>) {
+        // A very large one is freed, or some slow reader's few bytes would come to pin it.
+        if let Some(mut queue) = slot.take_if(|queue| queue.is_empty())
+            && queue.footprint() <= 8 * LONGEST_TAIL
+        {
+            queue.longest_write = 0;
+            self.give(queue);
+        }
+    }
+}
+
+impl Outbound {
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.tail.is_empty() && self.segments.is_empty()
+    }
+
+    /// What the hard limits count.
+    #[inline]
+    pub(crate) fn memory(&self) -> usize {
+        self.segment_memory + self.tail.len()
+    }
+
+    /// What the water marks count: file regions too.
+    #[inline]
+    pub(crate) fn backlog(&self) -> usize {
+        self.memory().saturating_add(self.file_bytes.try_into().unwrap_or(usize::MAX))
+    }
+
+    #[inline]
+    pub(crate) fn put(&mut self, bytes: &[u8]) {
+        if self.tail.capacity() - self.tail.len() < bytes.len() && self.tail.len() >= LONGEST_TAIL {
+            self.seal_tail();
+        }
+        self.tail.extend_from_slice(bytes);
+    }
+
+    pub(crate) fn put_shared(&mut self, bytes: Bytes) {
+        match bytes.len() {
+            ..SHORTEST_SHARED => self.put(&bytes),
+            _ => self.push(Segment::Bytes(bytes)),
+        }
+    }
+
+    pub(crate) fn put_file(&mut self, file: Arc<File>, offset: u64, len: u64) {
+        if len > 0 {
+            self.push(Segment::File { file, offset, len, must_copy: false });
+        }
+    }
+
+    /// `bytes` is not empty.
+    pub(crate) fn put_with_fd(&mut self, bytes: &[u8], fd: OwnedFd) {
+        self.push(Segment::WithFd(Bytes::copy_from_slice(bytes), fd));
+    }
+
+    pub(crate) fn put_mark(&mut self, tag: u64) {
+        self.push(Segment::Mark(tag));
+    }
+
+    fn push(&mut self, segment: Segment) {
+        self.seal_tail();
+        self.count(&segment);
+        self.segments.push_back(segment);
+    }
+
+    fn seal_tail(&mut self) {
+        if self.tail.is_empty() {
+            return;
+        }
+        // A segment must not pin much more memory than it counts for.
+        let bytes = if self.tail.len() < self.tail.capacity() / 2 {
+            let copy = Bytes::copy_from_slice(&self.tail);
+            self.tail.clear();
+            copy
+        } else {
+            std::mem::take(&mut self.tail).into()
+        };
+        self.segment_memory += bytes.len();
+        self.segments.push_back(Segment::Bytes(bytes));
+    }
+
+    fn count(&mut self, segment: &Segment) {
+        let (memory, file_bytes) = segment.weight();
+        self.segment_memory += memory;
+        self.file_bytes = self.file_bytes.wrapping_add(file_bytes);
+    }
+
+    fn uncount(&mut self, segment: Option<Segment>) -> Option<Segment> {
+        let (memory, file_bytes) = segment.as_ref()?.weight();
+        self.segment_memory -= memory;
+        self.file_bytes = self.file_bytes.wrapping_sub(file_bytes);
+        segment
+    }
+
+    fn pop_front(&mut self) -> Option<Segment> {
+        let front = self.segments.pop_front();
+        self.uncount(front)
+    }
+
+    fn push_front(&mut self, segment: Segment) {
+        if !matches!(&segment, Segment::File { len: 0, .. }) && segment.weight() != (0, 0) {
+            self.count(&segment);
+            self.segments.push_front(segment);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn checkpoint(&self) -> Checkpoint {
+        Checkpoint { segments: self.segments.len(), tail: self.tail.len() }
+    }
+
+    /// Takes back all that was put since `checkpoint`.
+    pub(crate) fn roll_back(&mut self, checkpoint: Checkpoint) {
+        while self.segments.len() > checkpoint.segments {
+            let back = self.segments.pop_back();
+            self.tail.clear();
+            // The first new segment begins with the old tail.
+            if let Some(Segment::Bytes(bytes)) = self.uncount(back)
+                && self.segments.len() == checkpoint.segments
+            {
+                self.tail.extend_from_slice(&bytes[..checkpoint.tail]);
+            }
+        }
+        self.tail.truncate(checkpoint.tail);
+        self.tail.shrink_to(2 * LONGEST_TAIL);
+    }
+
+    /// Drops `count` bytes from the run of plain bytes at the front.
+    fn advance(&mut self, mut count: usize) {
+        while count > 0 {
+            match self.segments.front_mut() {
+                Some(Segment::Bytes(bytes)) if count < bytes.len() => {
+                    bytes.advance(count);
+                    self.segment_memory -= std::mem::take(&mut count);
+                }
+                Some(_) => count -= self.pop_front().map_or(0, |sent| sent.weight().0),
+                None if count < self.tail.len() => self.seal_tail(),
+                None => return self.tail.clear(),
+            }
+        }
+    }
+
+    /// Sends what the transport will take. Adds the bytes sent to `sent`, and the marks that were
+    /// passed to `marks`.
+    #[inline]
+    pub(crate) fn flush(
+        &mut self,
+        transport: &Transport,
+        sent: &mut usize,
+        marks: &mut Vec<u64>,
+    ) -> io::Result<Progress> {
+        let mut sends = 0;
+        while !self.is_empty() {
+            let outcome = match self.segments.front() {
+                Some(&Segment::Mark(tag)) => {
+                    marks.push(tag);
+                    self.pop_front();
+                    continue;
+                }
+                _ if sends == SENDS_PER_FLUSH => return Ok(Progress::Blocked),
+                None if self.tail.len() <= MAX_TRANSFER_BYTES => self.send_tail(transport),
+                None | Some(Segment::Bytes(_)) => self.send_gathered(transport),
+                Some(_) => self.send_special(transport),
+            };
+            sends += 1;
+            match outcome {
+                Ok((count, is_full)) => {
+                    *sent += count;
+                    if is_full {
+                        return Ok(Progress::Blocked);
+                    }
+                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    return Ok(Progress::Blocked);
+                }
+                Err(error) if socket::is_out_of_buffers(&error) => return Ok(Progress::Starved),
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(Progress::Done)
+    }
+
+    /// This and the next two return the bytes sent, and whether the socket is now full.
+    #[inline]
+    fn send_tail(&mut self, transport: &Transport) -> io::Result<(usize, bool)> {
+        let count = transport.send(&[IoSlice::new(&self.tail)])?;
+        if count == self.tail.len() {
+            self.tail.clear();
+            return Ok((count, false));
+        }
+        self.advance(count);
+        Ok((count, true))
+    }
+
+    fn send_gathered(&mut self, transport: &Transport) -> io::Result<(usize, bool)> {
+        let mut parts = ArrayVec::<IoSlice<'_>, PARTS_PER_SEND>::new();
+        let mut offered = 0;
+        let run = self.segments.iter().map(|segment| match segment {
+            Segment::Bytes(bytes) => Some(&bytes[..]),
+            _ => None,
+        });
+        for bytes in run.chain([Some(&self.tail[..])]).map_while(|bytes| bytes).take(PARTS_PER_SEND)
+        {
+            let bytes = &bytes[..bytes.len().min(MAX_TRANSFER_BYTES - offered)];
+            offered += bytes.len();
+            parts.extend((!bytes.is_empty()).then(|| IoSlice::new(bytes)));
+        }
+        let count = transport.send(&parts)?;
+        drop(parts);
+        self.advance(count);
+        Ok((count, count < offered))
+    }
+
+    fn send_special(&mut self, transport: &Transport) -> io::Result<(usize, bool)> {
+        match self.segments.front_mut() {
+            Some(Segment::WithFd(bytes, fd)) => {
+                let count = ancillary::send_with_fd(transport.socket()?, bytes, fd.as_fd())?;
+                let rest = bytes.slice(count..);
+                self.pop_front();
+                self.push_front(Segment::Bytes(rest));
+                Ok((count, false))
+            }
+            Some(Segment::File { file, offset, len, must_copy }) => {
+                let offered = (*len).min(MAX_TRANSFER_BYTES as u64) as usize;
+                let result = match transport.socket() {
+                    Ok(socket) if !*must_copy => {
+                        zero_copy::send_file(socket, file, *offset, offered)
+                    }
+                    _ => Err(io::ErrorKind::Unsupported.into()),
+                };
+                match result {
+                    Ok(0) => Err(file_too_short()),
+                    Ok(count) => {
+                        self.advance_file(count as u64);
+                        Ok((count, count < offered))
+                    }
+                    Err(error) if error.kind() == io::ErrorKind::Unsupported => {
+                        *must_copy = true;
+                        self.read_file_chunk()?;
+                        self.send_gathered(transport)
+                    }
+                    Err(error) => Err(error),
+                }
+            }
+            _ => Ok((0, false)),
+        }
+    }
+
+    fn advance_file(&mut self, count: u64) {
+        if let Some(Segment::File { file, offset, len, must_copy }) = self.pop_front() {
+            let (offset, len) = (offset + count, len - count);
+            self.push_front(Segment::File { file, offset, len, must_copy });
+        }
+    }
+
+    /// If a file region is at the front, turns its beginning into bytes.
+    fn read_file_chunk(&mut self) -> io::Result<()> {
+        let Some(Segment::File { file, offset, len, .. }) = self.segments.front() else {
+            return Ok(());
+        };
+        let mut chunk = vec![0; (*len).min(FILE_CHUNK) as usize];
+        file.read_exact_at(&mut chunk, *offset).map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => file_too_short(),
+            _ => crate::error::describe("read the file", error),
+        })?;
+        self.advance_file(chunk.len() as u64);
+        self.push_front(Segment::Bytes(chunk.into()));
+        Ok(())
+    }
+
+    /// Gives `take` the front of a queue that is not empty, up to `max` bytes, and drops that.
+    /// Returns the number of bytes.
+    pub(crate) fn take_front(
+        &mut self,
+        max: usize,
+        take: impl FnOnce(Piece<'_>) -> io::Result<()>,
+    ) -> io::Result<usize> {
+        self.read_file_chunk()?;
+        let bytes = match self.segments.front() {
+            None => &self.tail[..],
+            Some(Segment::Bytes(bytes)) => bytes,
+            Some(&Segment::Mark(tag)) => {
+                self.pop_front();
+                return take(Piece::Mark(tag)).map(|()| 0);
+            }
+            Some(_) => {
+                return Err(crate::error::invalid("a descriptor cannot pass through a layer"));
+            }
+        };
+        let count = bytes.len().min(max);
+        take(Piece::Bytes(&bytes[..count]))?;
+        self.advance(count);
+        Ok(count)
+    }
+}
+
+fn file_too_short() -> io::Error {
+    io::Error::new(io::ErrorKind::UnexpectedEof, "the file ended before the region being sent")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sync::{Mutex, lock};
+    use crate::wire::MemoryPipe;
+
+    #[test]
+    fn agrees_with_a_byte_vector() {
+        let source = std::env::current_exe().unwrap();
+        let file = Arc::new(File::open(&source).unwrap());
+        let mut file_bytes = vec![0; 300_000];
+        file.read_exact_at(&mut file_bytes, 0).unwrap();
+        let file_bytes = Bytes::from(file_bytes);
+
+        for seed in 0..60 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let pipe = Arc::new(Mutex::new(MemoryPipe::new()));
+            let transport = Transport::Memory(Arc::clone(&pipe));
+            let (mut queue, mut expected, mut sent) = (Outbound::default(), Vec::new(), 0);
+            // A mark's tag is its position in the stream.
+            let (mut marks, mut marks_put) = (Vec::new(), 0);
+            for _ in 0..300 {
+                let (checkpoint, before) = (queue.checkpoint(), (expected.len(), marks_put));
+                for _ in 0..random.u8(0..4) {
+                    let len = [0, 10, 300, 3000, 150_000][random.usize(..5)];
+                    let offset = random.usize(..100_000);
+                    let bytes = file_bytes.slice(offset..offset + random.usize(..=len));
+                    match random.u8(0..7) {
+                        0 => {
+                            queue.put_mark(expected.len() as u64);
+                            marks_put += 1;
+                            continue;
+                        }
+                        1 => queue.put_file(Arc::clone(&file), offset as u64, bytes.len() as u64),
+                        2 | 3 => queue.put_shared(bytes.clone()),
+                        _ => queue.put(&bytes),
+                    }
+                    expected.extend_from_slice(&bytes);
+                }
+                if random.u8(0..5) == 0 {
+                    queue.roll_back(checkpoint);
+                    expected.truncate(before.0);
+                    marks_put = before.1;
+                }
+                assert!(queue.backlog() >= expected.len() - sent, "seed {seed}");
+                lock(&pipe).window = sent + [0, 1, 500, 200_000][random.usize(..4)];
+                queue.flush(&transport, &mut sent, &mut marks).unwrap();
+                assert!(
+                    marks.last().is_none_or(|&position| position <= sent as u64),
+                    "seed {seed}"
+                );
+            }
+            lock(&pipe).window = usize::MAX;
+            while queue.flush(&transport, &mut sent, &mut marks).unwrap() != Progress::Done {}
+            assert!(lock(&pipe).output == expected, "seed {seed}");
+            assert_eq!((queue.backlog(), marks.len()), (0, marks_put), "seed {seed}");
+        }
+    }
+}

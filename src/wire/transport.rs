@@ -1,0 +1,143 @@
+//! What a stream channel reads and writes: a TCP or Unix socket, or memory in a test.
+
+use std::io::{self, IoSlice};
+use std::net::Shutdown;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::MemoryPipe;
+use crate::Error;
+use crate::sync::{Mutex, lock};
+use crate::sys::socket::{self, Domain, Socket};
+use crate::sys::{Interest, Selector, Trigger, ancillary};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Family {
+    Ip,
+    Unix,
+}
+
+impl From<Domain> for Family {
+    fn from(domain: Domain) -> Family {
+        if domain == Domain::UNIX { Family::Unix } else { Family::Ip }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) enum Transport {
+    /// Before a connect has a socket, and after the close.
+    #[default]
+    Absent,
+    Socket(Socket, Family),
+    Memory(Arc<Mutex<MemoryPipe>>),
+}
+
+impl Transport {
+    pub(crate) fn socket(&self) -> io::Result<&Socket> {
+        match self {
+            Transport::Socket(socket, _) => Ok(socket),
+            _ => Err(io::Error::new(io::ErrorKind::NotConnected, "the channel has no socket")),
+        }
+    }
+
+    pub(crate) fn socket_of(&self, wanted: Family) -> Option<&Socket> {
+        match self {
+            Transport::Socket(socket, family) if *family == wanted => Some(socket),
+            _ => None,
+        }
+    }
+
+    /// Appends up to `max` bytes to `buffer`, and the descriptors that came with them to `fds`.
+    #[inline]
+    pub(crate) fn receive(
+        &self,
+        buffer: &mut Vec<u8>,
+        max: usize,
+        fds: &mut Vec<OwnedFd>,
+    ) -> io::Result<usize> {
+        match self {
+            Transport::Socket(socket, Family::Ip) => socket::receive(socket, buffer, max),
+            Transport::Socket(socket, Family::Unix) => {
+                ancillary::receive_with_fds(socket, buffer, max, fds)
+            }
+            Transport::Memory(pipe) => lock(pipe).receive(buffer, max),
+            Transport::Absent => Err(Error::Closed.into()),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn send(&self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        match self {
+            Transport::Socket(socket, _) => socket::send(socket, parts),
+            Transport::Memory(pipe) => lock(pipe).send(parts),
+            Transport::Absent => Err(Error::Closed.into()),
+        }
+    }
+
+    pub(crate) fn end_output(&self) -> io::Result<()> {
+        if let Transport::Memory(pipe) = self {
+            lock(pipe).output_ended = true;
+            return Ok(());
+        }
+        // After a reset this fails only with "not connected", which hides the cause.
+        self.socket()?.shutdown(Shutdown::Write).or_else(|error| self.check().and(Err(error)))
+    }
+
+    /// Returns the failure that is pending, if one is.
+    pub(crate) fn check(&self) -> io::Result<()> {
+        match self {
+            Transport::Socket(socket, _) => socket.take_error()?.map_or(Ok(()), Err),
+            Transport::Memory(pipe) => lock(pipe).check(),
+            Transport::Absent => Ok(()),
+        }
+    }
+
+    pub(crate) fn unacknowledged_bytes(&self) -> usize {
+        self.socket().ok().and_then(socket::unacknowledged_bytes).unwrap_or(0)
+    }
+
+    /// Makes the coming close a reset, so that the peer cannot take cut-off data for whole.
+    pub(crate) fn reset_on_close(&self) {
+        if let Some(socket) = self.socket_of(Family::Ip) {
+            // It fails only on a connection that is dead already.
+            _ = socket.set_linger(Some(Duration::ZERO));
+        }
+    }
+
+    /// Registers with `selector`, or changes the registration. Returns whether there now is one.
+    pub(crate) fn watch(
+        &self,
+        selector: &mut dyn Selector,
+        token: u64,
+        interest: Interest,
+        is_registered: bool,
+    ) -> io::Result<bool> {
+        match self {
+            Transport::Socket(socket, _) if is_registered => {
+                selector.reregister(socket.as_fd(), token, interest, Trigger::Level)?;
+            }
+            Transport::Socket(socket, _) => {
+                selector.register(socket.as_fd(), token, interest, Trigger::Level)?;
+            }
+            Transport::Memory(pipe) => lock(pipe).watch = Some((token, interest)),
+            Transport::Absent => return Ok(false),
+        }
+        Ok(true)
+    }
+
+    /// Removes the registration. `closes` says that the transport is dropped next.
+    pub(crate) fn unwatch(&self, selector: &mut dyn Selector, closes: bool) -> io::Result<()> {
+        match self {
+            Transport::Socket(socket, _) if closes => selector.forget(socket.as_fd()),
+            Transport::Socket(socket, _) => selector.deregister(socket.as_fd()),
+            Transport::Memory(pipe) => {
+                let mut pipe = lock(pipe);
+                pipe.watch = None;
+                pipe.output_ended |= closes;
+                Ok(())
+            }
+            Transport::Absent => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! A `FnOnce(&mut A, &mut B)` that is stored in place when it is small.
+//!
+//! Boxing each task caps a queue at the rate at which one thread can free another's allocations.
+//! The `smallbox` crate spends 24 more bytes on each closure, which would push a queue slot past
+//! one cache line.
+
+use std::marker::PhantomData;
+use std::mem::{ManuallyDrop, MaybeUninit};
+
+type Storage = MaybeUninit<[u64; 5]>;
+
+struct Vtable<A, B> {
+    call: unsafe fn(*mut Storage, &mut A, &mut B),
+    drop: unsafe fn(*mut Storage),
+}
+
+/// Invariant: `storage` holds a live value of the type that `vtable` was made for.
+pub(crate) struct InlineFn<A: 'static, B: 'static> {
+    vtable: &'static Vtable<A, B>,
+    storage: Storage,
+    /// The closure may be neither `Send` nor `Sync`.
+    thread_bound: PhantomData<*mut ()>,
+}
+
+impl<A, B> InlineFn<A, B> {
+    #[inline]
+    pub(crate) fn new<F: FnOnce(&mut A, &mut B) + 'static>(f: F) -> Self {
+        if fits::<F>() { Self::in_place(f) } else { Self::in_place(Box::new(f)) }
+    }
+
+    #[inline]
+    fn in_place<F: FnOnce(&mut A, &mut B) + 'static>(f: F) -> Self {
+        assert!(fits::<F>());
+        let mut storage = Storage::uninit();
+        // SAFETY: the storage is large enough and aligned for `F`, as just asserted.
+        unsafe { storage.as_mut_ptr().cast::<F>().write(f) };
+        let vtable = const {
+            &Vtable::<A, B> {
+                // SAFETY: the caller gives storage that holds an `F`, and never uses it again.
+                call: |storage, a, b| unsafe { storage.cast::<F>().read()(a, b) },
+                // SAFETY: as for `call`.
+                drop: |storage| unsafe { storage.cast::<F>().drop_in_place() },
+            }
+        };
+        InlineFn { vtable, storage, thread_bound: PhantomData }
+    }
+
+    #[inline]
+    pub(crate) fn call(self, a: &mut A, b: &mut B) {
+        let mut this = ManuallyDrop::new(self);
+        // SAFETY: by the invariant; `ManuallyDrop` prevents a second use, even after a panic.
+        unsafe { (this.vtable.call)(&raw mut this.storage, a, b) }
+    }
+}
+
+const fn fits<F>() -> bool {
+    size_of::<F>() <= size_of::<Storage>() && align_of::<F>() <= align_of::<Storage>()
+}
+
+impl<A, B> Drop for InlineFn<A, B> {
+    fn drop(&mut self) {
+        // SAFETY: by the invariant, and nothing uses the storage after this.
+        unsafe { (self.vtable.drop)(&raw mut self.storage) }
+    }
+}
+
+/// An [`InlineFn`] whose closure is `Send`.
+pub(crate) struct SendFn<A: 'static, B: 'static>(InlineFn<A, B>);
+
+// SAFETY: `new` is the only constructor and demands a `Send` closure. No `A` or `B` is stored.
+unsafe impl<A, B> Send for SendFn<A, B> {}
+// SAFETY: a shared reference gives no access to the closure.
+unsafe impl<A, B> Sync for SendFn<A, B> {}
+
+impl<A, B> SendFn<A, B> {
+    #[inline]
+    pub(crate) fn new<F: FnOnce(&mut A, &mut B) + Send + 'static>(f: F) -> Self {
+        SendFn(InlineFn::new(f))
+    }
+
+    #[inline]
+    pub(crate) fn call(self, a: &mut A, b: &mut B) {
+        self.0.call(a, b);
+    }
+}

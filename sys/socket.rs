@@ -1,0 +1,179 @@
+//! Making, accepting, connecting and using stream sockets.
+
+use std::io::{self, IoSlice};
+use std::os::fd::{AsFd, AsRawFd};
+
+pub(crate) use socket2::{Domain, SockAddr, Socket, Type};
+
+use super::{check, retry_interrupted};
+
+/// Whether `listen` on one port from several sockets spreads connections over them.
+pub(crate) const BALANCES_REUSED_PORTS: bool = cfg!(balanced_reuseport);
+
+/// Whether an accepted socket is known to start with its listener's TCP options.
+pub(crate) const ACCEPT_INHERITS_OPTIONS: bool = cfg!(epoll);
+
+/// macOS refuses a transfer above 2 GiB, and no socket buffer is near this.
+pub(crate) const MAX_TRANSFER_BYTES: usize = 1 << 30;
+
+pub(crate) fn open(domain: Domain, kind: Type) -> io::Result<Socket> {
+    // `Socket::new` adds close-on-exec, and `SO_NOSIGPIPE` on macOS.
+    #[cfg(atomic_flags)]
+    return Socket::new(domain, kind.nonblocking(), None);
+    #[cfg(not(atomic_flags))]
+    {
+        let socket = Socket::new(domain, kind, None)?;
+        socket.set_nonblocking(true)?;
+        Ok(socket)
+    }
+}
+
+/// Gives a socket that was made elsewhere the flags that [`open`] sets.
+pub(crate) fn prepare_adopted(socket: &Socket) -> io::Result<()> {
+    #[cfg(target_os = "macos")]
+    socket.set_nosigpipe(true)?;
+    super::set_cloexec(socket.as_fd())?;
+    super::set_nonblocking(socket.as_fd())
+}
+
+pub(crate) fn set_balanced_reuse_port(socket: &Socket) -> io::Result<()> {
+    #[cfg(target_os = "freebsd")]
+    return socket.set_reuse_port_lb(true);
+    #[cfg(not(target_os = "freebsd"))]
+    socket.set_reuse_port(true)
+}
+
+/// Turns keep-alive on, with the idle time where the OS can set it for one socket.
+pub(crate) fn set_keep_alive(socket: &Socket, idle: std::time::Duration) -> io::Result<()> {
+    socket.set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(idle))
+}
+
+/// What a failed `accept` means for the listener.
+#[derive(Debug)]
+pub(crate) enum AcceptError {
+    /// Nobody is waiting.
+    Empty,
+    /// This connection failed; the next may not.
+    Skipped,
+    /// Most often a lack of descriptors or memory. The connection stays queued, so trying again at
+    /// once would spin.
+    Stalled(io::Error),
+}
+
+pub(crate) fn accept(listener: &Socket) -> Result<(Socket, SockAddr), AcceptError> {
+    #[cfg(atomic_flags)]
+    let accepted = listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK);
+    #[cfg(not(atomic_flags))]
+    let accepted = match listener.accept_raw() {
+        // Setting an option fails on a connection that has already died.
+        Ok((socket, _)) if prepare_adopted(&socket).is_err() => return Err(AcceptError::Skipped),
+        accepted => accepted,
+    };
+    accepted.map_err(|error| match error.raw_os_error().unwrap_or_default() {
+        libc::EAGAIN => AcceptError::Empty,
+        libc::EINTR | libc::ECONNABORTED | libc::ECONNRESET | libc::EPROTO => AcceptError::Skipped,
+        // Linux passes on errors that are pending on the new connection.
+        libc::ENETDOWN | libc::ENETUNREACH | libc::EHOSTDOWN | libc::EHOSTUNREACH => {
+            AcceptError::Skipped
+        }
+        libc::ENOPROTOOPT | libc::EOPNOTSUPP => AcceptError::Skipped,
+        #[cfg(target_os = "linux")]
+        libc::ENONET => AcceptError::Skipped,
+        _ => AcceptError::Stalled(error),
+    })
+}
+
+/// How a `connect` began.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum ConnectStart {
+    /// The socket becomes writable when the attempt ends; then ask [`connect_result`].
+    UnderWay,
+    /// A Linux Unix socket with a full backlog: nothing is under way, so try again later.
+    Busy,
+}
+
+pub(crate) fn connect(socket: &Socket, address: &SockAddr) -> io::Result<ConnectStart> {
+    let Err(error) = socket.connect(address) else { return Ok(ConnectStart::UnderWay) };
+    match error.raw_os_error() {
+        Some(libc::EINPROGRESS | libc::EINTR) => Ok(ConnectStart::UnderWay),
+        Some(libc::EAGAIN) if address.is_unix() => Ok(ConnectStart::Busy),
+        _ => Err(error),
+    }
+}
+
+/// Returns whether the socket is connected yet, or why it never will be.
+pub(crate) fn connect_result(socket: &Socket) -> io::Result<bool> {
+    if let Some(error) = socket.take_error()? {
+        return Err(error);
+    }
+    match socket.peer_addr() {
+        Ok(_) => Ok(true),
+        Err(error) if error.raw_os_error() == Some(libc::ENOTCONN) => Ok(false),
+        Err(error) => Err(error),
+    }
+}
+
+/// Appends up to `max` received bytes to `buffer`, which grows only if it lacks the room.
+#[inline]
+pub(crate) fn receive(socket: &Socket, buffer: &mut Vec<u8>, max: usize) -> io::Result<usize> {
+    buffer.reserve(max);
+    let count = retry_interrupted(|| socket.recv(&mut buffer.spare_capacity_mut()[..max]))?;
+    // SAFETY: the kernel has written `count` bytes, at most `max`, at the start of the spare room.
+    unsafe { buffer.set_len(buffer.len() + count) };
+    Ok(count)
+}
+
+#[inline]
+pub(crate) fn send(socket: &Socket, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+    retry_interrupted(|| match parts {
+        [only] => socket.send_with_flags(only, libc::MSG_NOSIGNAL),
+        parts => socket.send_vectored_with_flags(parts, libc::MSG_NOSIGNAL),
+    })
+}
+
+/// Whether a send failed for a passing lack of kernel memory. The socket still polls as writable,
+/// so only a timer can say when to try again.
+pub(crate) fn is_out_of_buffers(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::ENOBUFS | libc::ENOMEM))
+}
+
+/// Returns how many sent bytes the peer has not yet taken, where the OS can tell.
+pub(crate) fn unacknowledged_bytes(socket: &Socket) -> Option<usize> {
+    let (fd, mut count) = (socket.as_raw_fd(), 0 as libc::c_int);
+    #[cfg(target_os = "linux")]
+    // SAFETY: this request, `SIOCOUTQ` by its other name, writes one `int`.
+    let result = unsafe { libc::ioctl(fd, libc::TIOCOUTQ, &raw mut count) };
+    #[cfg(any(target_os = "freebsd", target_os = "netbsd"))]
+    // SAFETY: this request writes one `int`.
+    let result = unsafe { libc::ioctl(fd, libc::FIONWRITE, &raw mut count) };
+    #[cfg(target_os = "macos")]
+    // SAFETY: this option writes one `int`, and `size` says so.
+    let result = unsafe {
+        let mut size = size_of::<libc::c_int>() as libc::socklen_t;
+        let count = (&raw mut count).cast();
+        libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_NWRITE, count, &raw mut size)
+    };
+    #[cfg(any(target_os = "openbsd", target_os = "dragonfly"))]
+    let (result, _) = (-1, (fd, &mut count));
+    check(result).ok().and_then(|_| count.try_into().ok())
+}
+
+/// Whether the socket has been told to `listen`.
+pub(crate) fn is_listening(socket: &Socket) -> io::Result<bool> {
+    match nix::sys::socket::getsockopt(socket, nix::sys::socket::sockopt::AcceptConn) {
+        // macOS cannot tell.
+        Err(nix::errno::Errno::ENOPROTOOPT) => Ok(socket.peer_addr().is_err()),
+        result => Ok(result?),
+    }
+}
+
+/// Returns the path of a Unix address. A name in Linux's abstract namespace starts with a NUL.
+pub(crate) fn unix_path(address: &SockAddr) -> Option<std::path::PathBuf> {
+    use std::os::unix::ffi::{OsStrExt, OsStringExt};
+    if let Some(name) = address.as_abstract_namespace() {
+        return Some(std::ffi::OsString::from_vec([&[0], name].concat()).into());
+    }
+    // The BSDs may report the whole array, padded with NULs.
+    let path = address.as_pathname()?.as_os_str().as_bytes().split(|&byte| byte == 0).next()?;
+    (!path.is_empty()).then(|| std::ffi::OsStr::from_bytes(path).into())
+}

@@ -1,0 +1,68 @@
+//! Cores and priorities.
+
+use std::io;
+use std::sync::OnceLock;
+
+/// How many cores the process may use, by its affinity and its quota.
+pub(crate) fn usable_cores() -> usize {
+    static CORES: OnceLock<usize> = OnceLock::new();
+    *CORES.get_or_init(|| {
+        with_process_affinity(|| std::thread::available_parallelism().map_or(1, usize::from))
+    })
+}
+
+/// `available_parallelism` reads the calling thread's mask, and that thread may be pinned. The
+/// main thread's stands for the process.
+#[cfg(target_os = "linux")]
+fn with_process_affinity(count: impl Fn() -> usize) -> usize {
+    use nix::sched::{sched_getaffinity, sched_setaffinity};
+    use nix::unistd::Pid;
+    let this_thread = Pid::from_raw(0);
+    match (sched_getaffinity(this_thread), sched_getaffinity(Pid::this())) {
+        (Ok(own), Ok(main)) if own != main && sched_setaffinity(this_thread, &main).is_ok() => {
+            let cores = count();
+            if let Err(error) = sched_setaffinity(this_thread, &own) {
+                log::warn!("cannot restore this thread's affinity: {error}");
+            }
+            cores
+        }
+        _ => count(),
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn with_process_affinity(count: impl Fn() -> usize) -> usize {
+    count()
+}
+
+/// Keeps the calling thread on one core.
+#[cfg(affinity)]
+pub(crate) fn pin_to_core(core: usize) -> io::Result<()> {
+    let mut cores = nix::sched::CpuSet::new();
+    cores.set(core)?;
+    #[cfg(target_os = "freebsd")]
+    // SAFETY: `CpuSet` is a transparent `cpuset_t`, of the size given. FreeBSD's
+    // `sched_setaffinity` would pin the whole process.
+    return super::check(unsafe {
+        let (level, which) = (libc::CPU_LEVEL_WHICH, libc::CPU_WHICH_TID);
+        libc::cpuset_setaffinity(level, which, -1, size_of_val(&cores), (&raw const cores).cast())
+    })
+    .map(drop);
+    #[cfg(not(target_os = "freebsd"))]
+    Ok(nix::sched::sched_setaffinity(nix::unistd::Pid::from_raw(0), &cores)?)
+}
+
+#[cfg(not(affinity))]
+pub(crate) fn pin_to_core(_: usize) -> io::Result<()> {
+    Err(io::Error::new(io::ErrorKind::Unsupported, "this system cannot pin a thread"))
+}
+
+/// Sets the calling thread's nice value. Elsewhere than on Linux, that belongs to the process.
+pub(crate) fn set_nice(nice: i32) -> io::Result<()> {
+    if !cfg!(target_os = "linux") {
+        let cause = "this system has no nice value for a single thread";
+        return Err(io::Error::new(io::ErrorKind::Unsupported, cause));
+    }
+    // SAFETY: the call takes only integers.
+    super::check(unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, nice) }).map(drop)
+}

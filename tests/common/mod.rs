@@ -1,0 +1,127 @@
+//! What the test binaries share.
+
+#![allow(dead_code, reason = "each binary uses a part")]
+
+use std::io;
+use std::net::{SocketAddr, TcpStream};
+use std::process::Command;
+use std::sync::{Mutex, Once};
+use std::time::{Duration, Instant};
+
+use netloop::codec::Raw;
+use netloop::{Channel, EventLoopGroup, Handler, LoopHandle, Promise, Server};
+
+/// How long anything that should happen may take, even on a loaded machine.
+pub const PATIENCE: Duration = Duration::from_secs(30);
+
+pub const fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        std::thread::sleep(ms(1));
+    }
+}
+
+/// `wait`, except that a hang fails the test.
+#[track_caller]
+pub fn resolve<T>(mut promise: Promise<T>) -> io::Result<T> {
+    promise.wait_timeout(PATIENCE).expect("the promise never resolved")
+}
+
+/// Passes once the loop has gone 100 ms without a turn, which a spinning one never does.
+#[track_caller]
+pub fn assert_goes_quiet<S>(event_loop: &LoopHandle<S>) {
+    wait_until("the loop is quiet", || {
+        let before = event_loop.snapshot().turns;
+        std::thread::sleep(ms(100));
+        let after = event_loop.snapshot();
+        after.turns == before && after.phase == netloop::Phase::Waiting
+    });
+}
+
+pub fn group_of(threads: usize) -> EventLoopGroup {
+    EventLoopGroup::builder().threads(threads).build().unwrap()
+}
+
+pub struct Echo;
+
+impl<S: 'static> Handler<S> for Echo {
+    type Codec = Raw;
+
+    fn on_read(&mut self, ch: &mut Channel<[u8], S>, _: &mut S, data: &[u8]) -> io::Result<()> {
+        ch.write(data)
+    }
+}
+
+pub fn serve_echo<S>(server: Server<S>) -> SocketAddr {
+    resolve(server.bind("127.0.0.1:0", |_| (Raw, Echo))).unwrap().address().ip().unwrap()
+}
+
+/// A blocking client whose reads and writes fail instead of hanging.
+pub fn connect(address: SocketAddr) -> TcpStream {
+    let stream = TcpStream::connect(address).unwrap();
+    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_write_timeout(Some(PATIENCE)).unwrap();
+    stream.set_nodelay(true).unwrap();
+    stream
+}
+
+#[track_caller]
+pub fn assert_echoes(mut stream: impl io::Read + io::Write, message: &[u8]) {
+    stream.write_all(message).unwrap();
+    let mut reply = vec![0; message.len()];
+    stream.read_exact(&mut reply).unwrap();
+    assert!(reply == message, "the echo differs");
+}
+
+pub fn random_bytes(seed: u64, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+/// Runs `test` in a process of its own: for tests of descriptor counts, limits, signals or the log.
+/// Call it as the whole body of a `#[test]`.
+pub fn in_own_process(test: impl FnOnce()) {
+    const MARKER: &str = "NETLOOP_TEST_CHILD";
+    if std::env::var_os(MARKER).is_some() {
+        return test();
+    }
+    let name = std::thread::current().name().expect("a test's thread bears its name").to_owned();
+    let mut child = Command::new(std::env::current_exe().unwrap());
+    let child = child.args([&name, "--exact", "--include-ignored", "--nocapture"]).env(MARKER, "1");
+    let output = child.output().unwrap();
+    let (out, err) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    assert!(output.status.success() && out.contains("1 passed"), "{}\n{out}\n{err}", output.status);
+}
+
+/// The process's open descriptors.
+pub fn open_fds() -> Vec<i32> {
+    // SAFETY: `F_GETFD` only reads a flag, and fails on a number that is not open.
+    (0..4096).filter(|&fd| unsafe { libc::fcntl(fd, libc::F_GETFD) } != -1).collect()
+}
+
+/// The process's threads, where the OS shows them.
+pub fn thread_count() -> Option<usize> {
+    std::fs::read_dir("/proc/self/task").ok().map(Iterator::count)
+}
+
+/// Returns all that has been logged, from the info level up, since the first call. Use it
+/// [`in_own_process`].
+pub fn logged() -> Vec<String> {
+    static LINES: Mutex<Vec<String>> = Mutex::new(Vec::new());
+    static INSTALL: Once = Once::new();
+    INSTALL.call_once(|| {
+        let keep = |_: &mut _, record: &log::Record<'_>| {
+            LINES.lock().unwrap().push(format!("{} {}", record.level(), record.args()));
+            Ok(())
+        };
+        env_logger::Builder::new().filter_level(log::LevelFilter::Info).format(keep).init();
+    });
+    LINES.lock().unwrap().clone()
+}

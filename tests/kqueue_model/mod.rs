@@ -1,0 +1,1 @@
+//! A model of kqueue(2) on Linux.
