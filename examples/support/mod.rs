@@ -71,7 +71,8 @@ pub fn bad_argument(cause: String) -> io::Error {
 pub fn serve<S>(group: EventLoopGroup<S>, address: &Address) -> io::Result<()> {
     group.shutdown_on_signals(DRAIN_TIMEOUT)?;
     writeln!(io::stdout(), "listening on {address}")?;
-    log::info!("stopped: {:?}", group.join()?);
+    let report = group.join()?;
+    log::info!("stopped: {report:?}");
     Ok(())
 }
 
