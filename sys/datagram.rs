@@ -116,18 +116,21 @@ pub(crate) fn send_segmented(
 ) -> io::Result<()> {
     #[cfg(udp_gso)]
     {
+        // The padding is a field, because implicit padding is never initialised.
         #[repr(C)]
-        struct Control(libc::cmsghdr, u16);
-        let mut control = std::mem::MaybeUninit::<Control>::zeroed();
-        // SAFETY: zeroes are a valid `Control`. Only fields are assigned, so the padding stays
-        // zeroed and every byte of the slice is initialised. `CMSG_LEN` only does arithmetic.
+        struct Control(libc::cmsghdr, u16, [u8; size_of::<usize>() - size_of::<u16>()]);
+        const _: () =
+            assert!(size_of::<Control>() == size_of::<libc::cmsghdr>() + size_of::<usize>());
+        // SAFETY: all its fields are integers, and some systems have private ones.
+        let mut control: Control = unsafe { std::mem::zeroed() };
+        // SAFETY: `CMSG_LEN` only does arithmetic.
+        control.0.cmsg_len = unsafe { libc::CMSG_LEN(size_of::<u16>() as u32) } as _;
+        control.0.cmsg_level = libc::SOL_UDP;
+        control.0.cmsg_type = libc::UDP_SEGMENT;
+        control.1 = segment_bytes;
+        // SAFETY: every byte of `control` belongs to a field, and it outlives the slice.
         let control = unsafe {
-            let fields = control.assume_init_mut();
-            fields.0.cmsg_len = libc::CMSG_LEN(size_of::<u16>() as u32) as _;
-            fields.0.cmsg_level = libc::SOL_UDP;
-            fields.0.cmsg_type = libc::UDP_SEGMENT;
-            fields.1 = segment_bytes;
-            std::slice::from_raw_parts(control.as_ptr().cast::<u8>(), size_of::<Control>())
+            std::slice::from_raw_parts((&raw const control).cast::<u8>(), size_of::<Control>())
         };
         let parts = [io::IoSlice::new(data)];
         let mut header = socket2::MsgHdr::new().with_buffers(&parts).with_control(control);

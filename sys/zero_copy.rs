@@ -10,12 +10,12 @@ use super::socket::Socket;
 
 #[cfg(any(sendfile, splice))]
 fn or_unsupported(errno: nix::errno::Errno) -> io::Error {
-    use nix::errno::Errno;
-    match errno {
-        Errno::ENOSYS | Errno::EPERM | Errno::EINVAL | Errno::EOPNOTSUPP => {
-            io::ErrorKind::Unsupported.into()
-        }
-        errno => errno.into(),
+    // The last two are different numbers on macOS.
+    let refusals = [libc::ENOSYS, libc::EPERM, libc::EINVAL, libc::EOPNOTSUPP, libc::ENOTSUP];
+    if refusals.contains(&(errno as i32)) {
+        io::ErrorKind::Unsupported.into()
+    } else {
+        errno.into()
     }
 }
 
@@ -109,9 +109,6 @@ pub(crate) struct SplicePipe {
 }
 
 impl SplicePipe {
-    /// The most that one `fill` takes, and so the most that a slow receiver leaves to be queued.
-    pub(crate) const CAPACITY: usize = 256 * 1024;
-
     /// Takes out what a socket would not accept.
     pub(crate) fn read_back(&self, bytes: &mut [u8]) -> io::Result<()> {
         io::Read::read_exact(&mut &self.reader, bytes)
@@ -120,6 +117,9 @@ impl SplicePipe {
 
 #[cfg(splice)]
 impl SplicePipe {
+    /// The most that one `fill` takes, and so the most that a slow receiver leaves to be queued.
+    const CAPACITY: usize = 256 * 1024;
+
     pub(crate) fn new() -> io::Result<SplicePipe> {
         use nix::fcntl::{FcntlArg, OFlag, fcntl};
         let (reader, writer) = nix::unistd::pipe2(OFlag::O_CLOEXEC | OFlag::O_NONBLOCK)?;
