@@ -26,6 +26,7 @@ bitflags::bitflags! {
         const ADD = os::EV_ADD as u64;
         const DELETE = os::EV_DELETE as u64;
         const ENABLE = os::EV_ENABLE as u64;
+        const ONESHOT = os::EV_ONESHOT as u64;
         const CLEAR = os::EV_CLEAR as u64;
         const RECEIPT = os::EV_RECEIPT as u64;
         const EOF = os::EV_EOF as u64;
@@ -88,7 +89,9 @@ impl Kevent {
 
     /// For the answer to a change: its errno, or zero for success.
     pub(super) fn receipt(&self) -> Option<i32> {
-        self.flags().contains(Flags::ERROR).then_some(self.0.data as i32)
+        // `ENOENT` answers the delete of a filter that the kernel had dropped by itself.
+        let errno = if self.0.data as i32 == libc::ENOENT { 0 } else { self.0.data as i32 };
+        self.flags().contains(Flags::ERROR).then_some(errno)
     }
 
     pub(super) fn has_socket_error(&self) -> bool {

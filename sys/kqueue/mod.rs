@@ -20,7 +20,7 @@ use std::{fmt, io};
 
 use slab::Slab;
 
-use self::ffi::{Events, Flags, Kevent, Kqueue};
+use self::ffi::{Events, Filter, Flags, Kevent, Kqueue};
 use self::registration::Registration;
 use self::waker::KqueueWaker;
 use super::{Interest, Ready, ReadyKeys, Selector, Trigger, Wait};
@@ -127,29 +127,41 @@ impl SystemSelector {
             answers |= event.receipt().is_some();
             match (event.receipt(), self.registrations.get_mut(index)) {
                 (Some(0), _) => {}
+                (Some(errno), Some(_)) if means_hung_up(errno) => {
+                    self.lose_filter(index, event.filter());
+                    self.report(index, Ready::HANG_UP, keys);
+                }
                 (Some(errno), Some(registration)) => {
                     registration.mark_absent(event.filter());
-                    if !means_hung_up(errno) {
-                        let error = io::Error::from_raw_os_error(errno);
-                        keys.refuse(registration.token, crate::error::describe("kevent", error));
-                        continue;
-                    }
-                    if registration.repeats() {
-                        self.queue(index);
-                    }
-                    self.report(index, Ready::HANG_UP, keys);
+                    let error = io::Error::from_raw_os_error(errno);
+                    keys.refuse(registration.token, crate::error::describe("kevent", error));
                 }
                 (None, Some(registration)) => {
                     let ready = registration.readiness(&event);
+                    // Never asked for: the kernel is dropping the filter of a pipe's closed end.
+                    if event.flags().contains(Flags::ONESHOT) {
+                        self.lose_filter(index, event.filter());
+                    }
                     self.report(index, ready, keys);
                 }
-                (_, None) => {
+                (_, None) if index == waker::UDATA => {
                     self.waker.acknowledge();
                     keys.push(ReadyKeys::WAKE, Ready::empty());
                 }
+                // A forgotten descriptor is still open. As a wake-up it would spin the loop for
+                // ever; as empty returns it gets the selector replaced.
+                (_, None) => {}
             }
         }
         answers
+    }
+
+    /// Notes that a hang-up has cost a filter. Adding it again repeats the report, if that is due.
+    fn lose_filter(&mut self, index: usize, filter: Filter) {
+        self.registrations[index].mark_absent(filter);
+        if self.registrations[index].repeats() {
+            self.queue(index);
+        }
     }
 
     /// Adds `ready` to the descriptor's key.
