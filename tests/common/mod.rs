@@ -96,7 +96,8 @@ pub fn in_own_process(test: impl FnOnce()) {
     let mut child = Command::new(std::env::current_exe().unwrap());
     let child = child.args([&name, "--exact", "--include-ignored", "--nocapture"]).env(MARKER, "1");
     let output = child.output().unwrap();
-    let (out, err) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    let (out, err) =
+        (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
     assert!(output.status.success() && out.contains("1 passed"), "{}\n{out}\n{err}", output.status);
 }
 

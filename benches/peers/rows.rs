@@ -1,0 +1,310 @@
+//! The table: each row's cases, contenders and targets.
+
+use crate::client::{self, Framing, Load, Route, load};
+use crate::harness::Case;
+use crate::local::{self, Churn};
+use crate::remote::{self, Calloop, Netloop, Tokio, TunedMio};
+use crate::servers::mio::Style::{Plain, Tuned};
+use crate::servers::{FILE_BYTES, floor, mio, netloop, tokio};
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+
+/// Adds the four loops that take tasks from other threads, each to run the generic `$work`.
+macro_rules! on_every_loop {
+    ($case:expr, $target:expr, $work:ident $(<$words:literal>)? ($($arg:expr),*)) => {
+        $case
+            .run("netloop", move || remote::$work::<Netloop $(, $words)?>($($arg),*))
+            .run("tuned mio", move || remote::$work::<TunedMio $(, $words)?>($($arg),*))
+            .run("tokio", move || remote::$work::<Tokio $(, $words)?>($($arg),*))
+            .run("calloop", move || remote::$work::<Calloop $(, $words)?>($($arg),*))
+            .against(&["tuned mio", "tokio", "calloop"], $target)
+    };
+}
+
+/// Returns the core cases and the extra ones.
+pub fn all() -> [Vec<Case>; 2] {
+    let (mut core, mut extra) = (Vec::new(), Vec::new());
+    echoes(&mut core);
+    tasks_and_timers(&mut core);
+    footprint(&mut core);
+    services(&mut core);
+    transfers(&mut core);
+    extra_threads(&mut extra);
+    extra_streams(&mut extra);
+    #[cfg(feature = "rustls")]
+    tls(&mut extra);
+    [core, extra]
+}
+
+fn size(bytes: usize) -> String {
+    match bytes {
+        MIB.. => format!("{} MiB", bytes / MIB),
+        KIB.. => format!("{} KiB", bytes / KIB),
+        _ => format!("{bytes} B"),
+    }
+}
+
+fn cpu_per_message(row: &'static str, name: impl Into<String>, load: Load) -> Case {
+    Case::new(row, name, "CPU ns/message").client(move |s| Ok(load.saturate(s)?.server_cpu * 1e3))
+}
+
+fn cpu_per_gib(row: &'static str, name: &str, load: Load) -> Case {
+    let per_gib = (KIB * MIB) as f64 / load.bytes as f64 / 1e3;
+    Case::new(row, name, "CPU ms/GiB").client(move |s| Ok(load.saturate(s)?.server_cpu * per_gib))
+}
+
+fn with_mio(case: Case) -> Case {
+    case.server("mio", || mio::echo(Plain, false)).server("tuned mio", || mio::echo(Tuned, false))
+}
+
+fn with_echoes(case: Case, bytes: usize) -> Case {
+    with_mio(case.server("netloop", netloop::echo)).server("tokio", move || tokio::echo(bytes))
+}
+
+fn echoes(cases: &mut Vec<Case>) {
+    let case = Case::new("ping-pong", "64 B", "µs/round trip");
+    let case = with_echoes(case.client(|s| Ok(load(1, 64).saturate(s)?.elapsed)), 64);
+    cases.push(case.server("spinning epoll", || floor::echo(true)).against(&["tuned mio"], 2.0));
+
+    for connections in [100, 5000] {
+        for bytes in [64, KIB, 16 * KIB] {
+            let name = format!("{connections} x {}", size(bytes));
+            cases.push(
+                with_echoes(cpu_per_message("echo", name, load(connections, bytes)), bytes)
+                    .server("epoll", || floor::echo(false))
+                    .against(&["epoll"], 0.98)
+                    .against(&["mio", "tokio"], 1.0),
+            );
+        }
+    }
+}
+
+fn tasks_and_timers(cases: &mut Vec<Case>) {
+    let tasks = |name| Case::new("tasks", name, "ns/task");
+    let hand_off = |name| Case::new("hand-off", name, "µs");
+    cases.extend([
+        Case::new("dispatch", "1000 ready", "ns/event")
+            .run("netloop", local::netloop_dispatch)
+            .run("mio", local::mio_dispatch)
+            .against(&["mio"], 1.0),
+        on_every_loop!(tasks("1 producer, 32 B"), 6.0, tasks<4>(1)),
+        on_every_loop!(tasks("3 producers, 32 B"), None, tasks<4>(3)),
+        on_every_loop!(tasks("1 producer, 200 B"), None, tasks<25>(1)),
+        on_every_loop!(hand_off("every 5 us"), 20.0, hand_off(false)),
+        on_every_loop!(hand_off("after 5 us idle"), None, hand_off(true)),
+        Case::new("local-tasks", "1000 at once", "ns/task")
+            .run("netloop", local::netloop_tasks)
+            .run("tokio", local::tokio_tasks)
+            .against(&["tokio"], 4.0),
+        Case::new("timer-lateness", "200 us", "µs late")
+            .run("netloop", local::netloop_lateness)
+            .run("tokio", local::tokio_lateness)
+            .run("calloop", local::calloop_lateness)
+            .against(&["tokio"], 25.0)
+            .against(&["calloop"], 1.0),
+    ]);
+    for (name, churn, target) in
+        [("set, cancel", Churn::Replace, 2.0), ("reset", Churn::Reset, 1.0)]
+    {
+        for pending in [1000, 1_000_000] {
+            cases.push(
+                Case::new("timer-churn", format!("{name} among {pending}"), "ns")
+                    .run("netloop", move || local::netloop_churn(pending, churn))
+                    .run("tokio", move || local::tokio_churn(pending, churn))
+                    .against(&["tokio"], target),
+            );
+        }
+    }
+}
+
+fn footprint(cases: &mut Vec<Case>) {
+    cases.push(
+        Case::new("memory", "10000 idle", "B/connection")
+            .client(|s| load(10_000, 64).memory(s))
+            .server("netloop", netloop::echo)
+            .server("tokio", || tokio::echo(64))
+            .server("tuned tokio", tokio::lean_echo)
+            .against(&["tokio"], 16.0),
+    );
+
+    let light = |case: Case| with_mio(case.server("netloop", netloop::echo)).against(&["mio"], 0.9);
+    for rate in [1000, 10_000] {
+        let case = Case::new("cpu-light", format!("{rate} a second"), "CPU µs/request");
+        cases.push(light(case.client(move |s| Ok(load(10, 64).pace(s, rate, 0.5)?.0.server_cpu))));
+    }
+    cases.push(light(Case::new("cpu-light", "idle", "CPU µs/s").client(|s| load(10, 64).rest(s))));
+
+    for connections in [4, 100] {
+        let shared = Load { shares_cores: true, ..load(connections, 64) };
+        cases.push(
+            Case::new("oversubscribed", format!("{connections} x 64 B"), "µs/message")
+                .client(move |s| Ok(shared.saturate(s)?.elapsed))
+                .server("netloop", || netloop::four_loops(true))
+                .server("no spinning", || netloop::four_loops(false))
+                .against(&["no spinning"], 0.95),
+        );
+    }
+}
+
+fn pipelined(bytes: usize, framing: Framing) -> Load {
+    Load { frames: 16, framing, ..load(100, bytes) }
+}
+
+fn services(cases: &mut Vec<Case>) {
+    let accept = |name| {
+        Case::new("accept", name, "CPU µs/connection")
+            .client(|s| Ok(load(32, 64).reconnect(s)?.server_cpu))
+            .against(&["mio"], 1.0)
+    };
+    cases.extend([
+        with_mio(accept("per loop").server("netloop", netloop::per_loop)),
+        accept("through a boss")
+            .server("netloop", netloop::boss)
+            .server("mio", || mio::boss(Plain))
+            .server("tuned mio", || mio::boss(Tuned)),
+        cpu_per_message("pipelined", "16 x 64 B", pipelined(64, Framing::Length))
+            .server("netloop", netloop::length_frames)
+            .server("mio", || mio::echo(Plain, true))
+            .server("tuned mio", || mio::echo(Tuned, true))
+            .against(&["mio"], 6.0)
+            .against(&["tuned mio"], 1.0),
+        Case::new("fan-out", "10 to 1000", "CPU ns/delivery")
+            .client(|s| Ok(load(1000, 64).fan_out(s, 10)?.server_cpu * 1e3))
+            .server("netloop", netloop::fan_out)
+            .server("tokio", || tokio::fan_out(false))
+            .server("tuned tokio", || tokio::fan_out(true))
+            .against(&["tokio"], 3.0),
+    ]);
+}
+
+fn transfers(cases: &mut Vec<Case>) {
+    for (name, peers, burst, target) in
+        [("bursts of 32", 8, 32, Some(4.0)), ("64 peers", 64, 1, None)]
+    {
+        cases.push(
+            Case::new("udp", name, "CPU ns/datagram")
+                .client(move |s| Ok(client::datagrams(s, peers, burst)?.server_cpu * 1e3))
+                .server("netloop", netloop::udp)
+                .server("mio", mio::udp)
+                .against(&["mio"], target),
+        );
+    }
+    cases.extend([
+        cpu_per_gib(
+            "file",
+            "16 MiB, cached",
+            Load { route: Route::Download, ..load(1, FILE_BYTES) },
+        )
+        .server("netloop", netloop::file)
+        .server("mio", mio::file)
+        .server("sendfile", floor::file)
+        .against(&["mio"], 2.0),
+        cpu_per_gib("relay", "one way", Load { route: Route::Relay, ..load(1, 4 * MIB) })
+            .server("netloop", netloop::relay)
+            .server("tokio", tokio::relay)
+            .server("splice", floor::relay)
+            .against(&["tokio"], 2.0),
+    ]);
+}
+
+type Measure = fn() -> crate::Result<f64>;
+
+fn extra_threads(cases: &mut Vec<Case>) {
+    let pair = |row, name: &str, unit, ours: Measure, theirs: Measure| {
+        Case::new(row, name, unit)
+            .run("netloop", ours)
+            .run("tokio", theirs)
+            .against(&["tokio"], 1.0)
+    };
+    const REPLY_BYTES: usize = 256 * KIB;
+    let download = Load { route: Route::Download, ..load(1, REPLY_BYTES) };
+    cases.extend([
+        on_every_loop!(Case::new("submit", "and wait", "µs"), 1.0, submit()),
+        on_every_loop!(Case::new("loop-to-loop", "to and fro", "ns/hop"), 1.0, loop_to_loop()),
+        pair("remote-timers", "set, cancel", "ns", remote::netloop_timers, remote::tokio_timers),
+        pair(
+            "offload",
+            "1 at once",
+            "ns/job",
+            || local::netloop_offload(1),
+            || local::tokio_offload(1),
+        ),
+        pair(
+            "offload",
+            "256 at once",
+            "ns/job",
+            || local::netloop_offload(256),
+            || local::tokio_offload(256),
+        ),
+        pair("group", "start and stop 4", "µs", local::netloop_group, local::tokio_group),
+        pair("connect", "32 at once", "ns", local::netloop_connects, local::tokio_connects),
+        Case::new("handle-writes", "64 B", "ns/write")
+            .client(move |s| {
+                // The loop and the writing thread get a core each, as far as the client lets them.
+                let shared = Load { shares_cores: true, ..download };
+                Ok(shared.saturate(s)?.elapsed * 1e3 / (REPLY_BYTES / 64) as f64)
+            })
+            .server("netloop", || netloop::handle_writes(REPLY_BYTES))
+            .server("tokio", || tokio::handle_writes(REPLY_BYTES))
+            .against(&["tokio"], 1.0),
+    ]);
+}
+
+fn extra_streams(cases: &mut Vec<Case>) {
+    type Serve = fn() -> crate::Result;
+    let codecs: [(_, _, Serve, Serve); 2] = [
+        ("length", Framing::Length, netloop::length_frames, tokio::length_frames),
+        ("lines", Framing::Lines, netloop::lines, tokio::lines),
+    ];
+    for (name, framing, ours, theirs) in codecs {
+        for load in
+            [Load { frames: 256, ..pipelined(16, framing) }, Load { framing, ..load(1, MIB) }]
+        {
+            cases.push(
+                cpu_per_message("codecs", format!("{name}, {}", size(load.bytes)), load)
+                    .server("netloop", ours)
+                    .server("tokio-util", theirs)
+                    .against(&["tokio-util"], 1.0),
+            );
+        }
+    }
+    let best = |case, bytes| with_echoes(case, bytes).against(&["mio", "tokio"], 1.0);
+    cases.extend([
+        cpu_per_message("stages", "five", pipelined(64, Framing::Length))
+            .server("netloop", netloop::five_stages)
+            .server("no stages", netloop::length_frames)
+            .against(&["no stages"], 1.0),
+        cpu_per_message("unix", "100 x 64 B", load(100, 64))
+            .server("netloop", netloop::unix_echo)
+            .server("tokio", || tokio::unix_echo(64))
+            .against(&["tokio"], 1.0),
+        best(cpu_per_message("large", "1 MiB", load(1, MIB)), MIB),
+        best(
+            cpu_per_message("among-idle", "100 and 15000", Load { idle: 15_000, ..load(100, 64) }),
+            64,
+        ),
+    ]);
+    for rate in [50_000, 100_000] {
+        for (name, share) in [("p99", 0.99), ("p99.9", 0.999)] {
+            let case = Case::new("tail", format!("{name} at {rate} a second"), "µs");
+            cases.push(best(case.client(move |s| Ok(load(100, 64).pace(s, rate, share)?.1)), 64));
+        }
+    }
+}
+
+#[cfg(feature = "rustls")]
+fn tls(cases: &mut Vec<Case>) {
+    use crate::servers::tls;
+    let secure = |connections, bytes| Load { route: Route::Tls, ..load(connections, bytes) };
+    let handshakes = Case::new("tls", "handshakes", "CPU µs/connection")
+        .client(move |s| Ok(secure(8, 64).reconnect(s)?.server_cpu));
+    let small = cpu_per_message("tls", "100 x 64 B", secure(100, 64));
+    for (case, bytes) in
+        [(handshakes, 64), (small, 64), (cpu_per_gib("tls", "bulk", secure(1, MIB)), MIB)]
+    {
+        let case =
+            case.server("netloop", tls::netloop).server("tokio-rustls", move || tls::tokio(bytes));
+        cases.push(case.against(&["tokio-rustls"], 1.0));
+    }
+}
