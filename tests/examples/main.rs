@@ -1,0 +1,9 @@
+//! The example programs, run as their users run them.
+
+mod command_line;
+#[path = "../common/mod.rs"]
+mod common;
+mod http;
+mod kv;
+mod program;
+mod relays;
