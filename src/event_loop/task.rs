@@ -123,7 +123,7 @@ impl<S> TaskQueue<S> for SegQueue<Task<S>> {
 }
 
 /// The default queue is named, so that its calls inline.
-#[expect(clippy::large_enum_variant, reason = "there is one per loop, and the large one is hot")]
+#[allow(clippy::large_enum_variant, reason = "there is one per loop, and the large one is hot")]
 pub(super) enum Queue<S: 'static> {
     Bounded(ArrayQueue<Task<S>>),
     Other(Box<dyn TaskQueue<S>>),

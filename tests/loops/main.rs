@@ -1,0 +1,69 @@
+//! Loops and groups, on real descriptors and threads.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod descriptors;
+mod ending;
+mod groups;
+mod observing;
+mod offload;
+mod promises;
+mod selectors;
+mod tasks;
+mod timers;
+
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use common::{PATIENCE, ms};
+use netloop::{Error, EventLoop, EventLoopGroup, LoopHandle, LoopOptions, Phase};
+
+#[track_caller]
+fn turn_until<S>(event_loop: &mut EventLoop<S>, done: impl Fn(&S) -> bool) {
+    let start = Instant::now();
+    while !done(event_loop.state()) {
+        assert!(start.elapsed() < PATIENCE, "gave up turning the loop");
+        event_loop.turn(Some(ms(100))).unwrap();
+    }
+}
+
+fn poll_turns<S>(event_loop: &mut EventLoop<S>, count: usize) {
+    for _ in 0..count {
+        event_loop.turn(Some(Duration::ZERO)).unwrap();
+    }
+}
+
+/// A spinning loop returns from every turn early; a quiet one soon waits out the whole timeout.
+#[track_caller]
+fn assert_sleeps<S>(event_loop: &mut EventLoop<S>) {
+    let slept = (0..10).any(|_| {
+        let start = Instant::now();
+        event_loop.turn(Some(ms(50))).unwrap();
+        start.elapsed() >= ms(50)
+    });
+    assert!(slept, "the loop never sleeps");
+}
+
+fn one_loop<S: Default>(options: LoopOptions<S>) -> EventLoopGroup<S> {
+    EventLoopGroup::builder().threads(1).options(options).build_with(|_| S::default()).unwrap()
+}
+
+/// Keeps the loop inside a task until the result is dropped.
+fn stall<S>(event_loop: &LoopHandle<S>) -> mpsc::Sender<()> {
+    let ((release, released), (enter, entered)) = (mpsc::channel(), mpsc::channel());
+    let task = move |_: &mut _, _: &mut S| {
+        enter.send(()).unwrap();
+        _ = released.recv();
+    };
+    event_loop.execute(task).unwrap();
+    entered.recv_timeout(PATIENCE).unwrap();
+    assert_eq!(event_loop.snapshot().phase, Phase::Tasks);
+    release
+}
+
+#[track_caller]
+fn cause<T>(result: Result<T, impl Into<std::io::Error>>) -> Error {
+    let error = result.err().expect("it should have failed").into();
+    Error::of(&error).unwrap_or_else(|| panic!("not one of netloop's errors: {error}")).clone()
+}

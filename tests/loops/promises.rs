@@ -1,0 +1,84 @@
+//! The ways to use a promise.
+
+use std::sync::{Arc, mpsc};
+use std::task::{self, Poll, Wake};
+
+use netloop::{Error, EventLoop, LoopOptions};
+
+use crate::common::*;
+use crate::{cause, one_loop, stall, turn_until};
+
+#[test]
+fn a_wait_can_time_out_and_be_repeated() {
+    let group = group_of(1);
+    let stalled = stall(&group[0]);
+    let mut promise = group.submit(|_, _| 7);
+    assert!(promise.wait_timeout(ms(5)).is_none() && !promise.is_resolved());
+    drop(stalled);
+    assert_eq!(resolve(promise).unwrap(), 7);
+}
+
+#[test]
+fn a_listener_is_called_whether_it_comes_early_or_late() {
+    let (group, (sender, results)) = (group_of(1), mpsc::channel());
+    let stalled = stall(&group[0]);
+    let (early, late, for_late) = (group.submit(|_, _| 1), group.submit(|_, _| 2), sender.clone());
+    early.listen(move |result| sender.send(result.unwrap()).unwrap());
+    drop(stalled);
+    wait_until("it resolves", || late.is_resolved());
+    late.listen(move |result| for_late.send(result.unwrap()).unwrap());
+    assert_eq!(results.try_iter().collect::<Vec<_>>(), [1, 2]);
+}
+
+#[test]
+fn only_a_task_that_has_not_begun_can_be_cancelled() {
+    let group = one_loop::<u32>(LoopOptions::new());
+    let stalled = stall(&group[0]);
+    let (cancelled, kept) = (group.submit(|_, count| *count += 1), group.submit(|_, count| *count));
+    assert!(cancelled.cancel() && !cancelled.cancel());
+    drop(stalled);
+    wait_until("it resolves", || kept.is_resolved());
+    assert!(!kept.cancel());
+    assert_eq!((cause(cancelled.wait()), kept.wait().unwrap()), (Error::Cancelled, 0));
+}
+
+#[test]
+fn a_promise_can_be_awaited_on_any_executor() {
+    struct Signal(mpsc::Sender<()>);
+    impl Wake for Signal {
+        fn wake(self: Arc<Self>) {
+            self.0.send(()).unwrap();
+        }
+    }
+    let (group, (sender, woken)) = (group_of(1), mpsc::channel());
+    let stalled = stall(&group[0]);
+    let mut future = std::pin::pin!(async { group.submit(|_, _| 7).await.unwrap() + 1 });
+    let waker = Arc::new(Signal(sender)).into();
+    assert!(future.as_mut().poll(&mut task::Context::from_waker(&waker)).is_pending());
+    drop(stalled);
+    woken.recv_timeout(PATIENCE).unwrap();
+    assert_eq!(future.poll(&mut task::Context::from_waker(&waker)), Poll::Ready(8));
+}
+
+#[test]
+fn waiting_on_a_loops_thread_is_an_error() {
+    let group = group_of(1);
+    let causes = group.submit(|cx, _| {
+        let (own, group) = (cx.handle(), cx.group().unwrap());
+        [
+            cause(own.submit(|_, _| ()).wait()),
+            cause(own.await_termination(PATIENCE)),
+            cause(group.termination().wait()),
+        ]
+    });
+    assert!(resolve(causes).unwrap().iter().all(|cause| *cause == Error::WouldDeadlock));
+    let event_loop = EventLoop::new(()).unwrap();
+    assert_eq!(cause(event_loop.handle().submit(|_, _| ()).wait()), Error::WouldDeadlock);
+}
+
+#[test]
+fn a_loop_gets_another_loops_result_through_when() {
+    let (group, mut event_loop) = (group_of(1), EventLoop::new(None).unwrap());
+    event_loop.when(group.submit(|_, _| 7), |_, got, result| *got = result.ok()).unwrap();
+    turn_until(&mut event_loop, |got| *got == Some(7));
+}
