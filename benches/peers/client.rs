@@ -126,6 +126,8 @@ struct Run<'a> {
     server: &'a Server,
     exchanges: std::iter::Cycle<std::vec::IntoIter<Exchange>>,
     buffer: Vec<u8>,
+    /// Whether connections end in a reset, so that thousands do not keep their ports for a minute.
+    resets: bool,
 }
 
 impl<'a> Run<'a> {
@@ -145,7 +147,8 @@ impl<'a> Run<'a> {
             _ => (reply, reply),
         };
         let exchanges: Vec<_> = pool.leak().chunks(bytes * frames).map(exchange).collect();
-        Run { load, server, exchanges: exchanges.into_iter().cycle(), buffer: vec![0; 256 << 10] }
+        let (exchanges, resets) = (exchanges.into_iter().cycle(), load.route == Route::Echo);
+        Run { load, server, exchanges, buffer: vec![0; 256 << 10], resets }
     }
 
     fn connect(&self) -> Result<Link> {
@@ -158,6 +161,7 @@ impl<'a> Run<'a> {
         socket.set_nonblocking(!self.load.shares_cores)?;
         if !address.is_unix() {
             socket.set_tcp_nodelay(true)?;
+            socket.set_linger(self.resets.then_some(Duration::ZERO))?;
         }
         let mut far_end = None;
         if self.load.route == Route::Relay {
@@ -233,7 +237,7 @@ impl Load {
 
     /// Connects, makes one exchange and closes, over and over. The unit is a connection.
     pub fn reconnect(self, server: &Server) -> Result<Cost> {
-        let mut run = Run::new(self, server);
+        let mut run = Run { resets: false, ..Run::new(self, server) };
         cost(server, |span| {
             Ok(repeat(span, || run.open(self.connections).map(drop))? * self.connections as f64)
         })
