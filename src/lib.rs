@@ -1,4 +1,40 @@
-//! An epoll/kqueue reactor with Netty's event-loop model.
+//! An epoll/kqueue reactor with Netty's event-loop model, for Linux and BSD servers.
+//!
+//! ```
+//! use std::io;
+//! use netloop::{Channel, EventLoopGroup, Handler, Server, codec::Raw};
+//!
+//! struct Echo;
+//!
+//! impl Handler for Echo {
+//!     type Codec = Raw;
+//!
+//!     fn on_read(&mut self, ch: &mut Channel, _: &mut (), data: &[u8]) -> io::Result<()> {
+//!         ch.write(data)
+//!     }
+//! }
+//!
+//! let group = EventLoopGroup::new()?;
+//! let listener = Server::new(&group).bind("127.0.0.1:0", |_peer| (Raw, Echo)).wait()?;
+//! println!("listening on {}", listener.address());
+//! # _ = group.shutdown_now();
+//! group.join()?;
+//! # io::Result::Ok(())
+//! ```
+//!
+//! | To | Start at |
+//! |---|---|
+//! | Run loops on threads, or one on this thread | [`EventLoopGroup`], [`EventLoop`] |
+//! | Give a loop tasks and timers | [`LoopHandle`] from any thread, [`Context`] from its own |
+//! | Listen and connect | [`Server`], [`Client`], [`Context::connect`] |
+//! | Speak a protocol | [`Handler`], [`Channel`], [`codec`], [`Codec`], [`Stage`], [`Layer`] |
+//! | Use UDP | [`DatagramHandler`] |
+//! | Watch any other descriptor | [`Context::watch`] |
+//! | Block without blocking a loop | [`Context::offload`], [`Channel::offload_in_order`] |
+//! | Test without sockets | [`TestLoop`] |
+//!
+//! Each loop has a state of your type `S`, which every callback is given and which need not be
+//! `Send`. The `rustls` feature adds `Tls`. The manual is in the package's `docs` folder.
 
 #![deny(missing_docs, unsafe_code)]
 
@@ -46,3 +82,15 @@ pub use sys::signal::Signal;
 pub use sys::{Interest, Ready, ReadyKeys, Selector, SystemSelector, Trigger, Wait};
 pub use test_loop::TestLoop;
 pub use wire::{Address, Output};
+
+/// Has the tests compile and run every code block of the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../docs/architecture.md")]
+#[doc = include_str!("../docs/guarantees.md")]
+#[doc = include_str!("../docs/platforms.md")]
+#[doc = include_str!("../docs/performance.md")]
+#[doc = include_str!("../docs/from-netty.md")]
+#[doc = include_str!("../docs/from-mio.md")]
+struct Manual;
