@@ -2,10 +2,11 @@
 //!
 //! Every run must work or report the injected cause, without a hang, a panic or a leak.
 
-use std::io;
+use std::io::{self, ErrorKind::BrokenPipe, ErrorKind::ConnectionReset};
 use std::net::{TcpListener, UdpSocket};
 use std::os::unix::net::UnixStream;
 use std::sync::mpsc;
+use std::time::Duration;
 
 use netloop::codec::Raw;
 use netloop::{
@@ -97,12 +98,14 @@ where
     });
 }
 
-/// Waits for both ends of a connection to close. Fails with all that went wrong with them.
-fn both_closes(closed: &mpsc::Receiver<CloseReason>) -> io::Result<()> {
-    let reasons = [(); 2].map(|()| closed.recv_timeout(PATIENCE).expect("a channel never closed"));
-    match reasons {
-        [CloseReason::Finished, CloseReason::Finished] => Ok(()),
-        [first, second] => Err(io::Error::other(format!("{first}; {second}"))),
+/// One end's failure fails the other too, so the error tells of both.
+fn all_finished(reasons: &[CloseReason]) -> io::Result<()> {
+    assert!(!reasons.is_empty(), "nothing closed");
+    match reasons.iter().all(|reason| matches!(reason, CloseReason::Finished)) {
+        true => Ok(()),
+        false => Err(io::Error::other(
+            reasons.iter().map(|reason| format!("{reason}; ")).collect::<String>(),
+        )),
     }
 }
 
@@ -123,17 +126,20 @@ fn converse(
     let listener =
         resolve(listen(Server::new(group).options(options.clone()), Probe(ECHO, closes.clone())))?;
     let client = Client::new(group).options(options);
-    let channel = resolve(client.connect(listener.address(), || (Raw, Probe(HANG_UP, closes))))?;
-    _ = channel.write(&b"!"[..]);
-    resolve(channel.closed())?;
-    // A connection that fails before it has a handler is only logged, so the client alone hears.
-    resolve(group.shutdown_gracefully(std::time::Duration::ZERO, PATIENCE))?;
-    let reasons: Vec<_> = closed.try_iter().collect();
-    match &reasons[..] {
-        [_] | [CloseReason::Finished, CloseReason::Finished] => Ok(()),
-        _ => Err(io::Error::other(
-            reasons.iter().map(|reason| format!("{reason}; ")).collect::<String>(),
-        )),
+    // A failed connect is also a reason for a close.
+    if let Ok(channel) =
+        resolve(client.connect(listener.address(), || (Raw, Probe(HANG_UP, closes))))
+    {
+        _ = channel.write(&b"!"[..]);
+        resolve(channel.closed())?;
+    }
+    resolve(group.shutdown_gracefully(Duration::ZERO, PATIENCE))?;
+    match &closed.try_iter().collect::<Vec<_>>()[..] {
+        // A connection that fails before it has a handler is only logged, and its client cut off.
+        [CloseReason::Failed(error)] if matches!(error.kind(), ConnectionReset | BrokenPipe) => {
+            Ok(())
+        }
+        reasons => all_finished(reasons),
     }
 }
 
@@ -178,7 +184,7 @@ fn of_adopted_streams() {
             let echo = Probe(ECHO, closes.clone());
             resolve(group.register(far, || (Raw, echo)))?;
             _ = resolve(group.register(near, || (Raw, Probe(HANG_UP, closes))))?.write(&b"!"[..]);
-            both_closes(&closed)
+            all_finished(&[(); 2].map(|()| closed.recv_timeout(PATIENCE).unwrap()))
         }
     });
 }
