@@ -24,8 +24,23 @@ pub(crate) struct Received {
 }
 
 /// Receives up to [`BATCH`] datagrams, each into its own `slot_bytes` of `buffer`.
-#[cfg(mmsg)]
 pub(crate) fn receive_batch(
+    socket: &Socket,
+    buffer: &mut [u8],
+    slot_bytes: usize,
+    received: &mut ArrayVec<Received, BATCH>,
+) -> io::Result<()> {
+    #[cfg(mmsg)]
+    match receive_many(socket, buffer, slot_bytes, received) {
+        // A sandbox may forbid the call.
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOSYS | libc::EPERM)) => {}
+        result => return result,
+    }
+    receive_one(socket, buffer, slot_bytes, received)
+}
+
+#[cfg(mmsg)]
+fn receive_many(
     socket: &Socket,
     buffer: &mut [u8],
     slot_bytes: usize,
@@ -71,8 +86,7 @@ pub(crate) fn receive_batch(
 }
 
 /// Receives one datagram into the first `slot_bytes` of `buffer`.
-#[cfg(not(mmsg))]
-pub(crate) fn receive_batch(
+fn receive_one(
     socket: &Socket,
     buffer: &mut [u8],
     slot_bytes: usize,
