@@ -135,6 +135,19 @@ fn a_pipe_whose_reader_has_left_is_reported_in_every_turn_and_starves_nobody() {
 }
 
 #[test]
+fn with_no_interest_a_peer_that_leaves_after_its_half_close_is_reported_once() {
+    in_own_process(|| {
+        let (mut recorder, (ours, theirs)) = (recorder(), UnixStream::pair().unwrap());
+        record(&mut recorder, 0, ours, Interest::empty(), Trigger::Level);
+        theirs.shutdown(std::net::Shutdown::Write).unwrap();
+        assert_settles(&mut recorder);
+        drop(theirs);
+        assert_eq!(turn(&mut recorder), [(0, Ready::HANG_UP)]);
+        assert_settles(&mut recorder);
+    });
+}
+
+#[test]
 fn input_that_comes_with_the_end_is_all_read() {
     let (ours, mut theirs) = UnixStream::pair().unwrap();
     theirs.write_all(b"last words").unwrap();

@@ -133,11 +133,16 @@ impl SystemSelector {
                 }
                 (Some(errno), Some(registration)) => {
                     registration.mark_absent(event.filter());
-                    let error = io::Error::from_raw_os_error(errno);
-                    keys.refuse(registration.token, crate::error::describe("kevent", error));
+                    if registration.needs(event.filter()) {
+                        let error = io::Error::from_raw_os_error(errno);
+                        keys.refuse(registration.token, crate::error::describe("kevent", error));
+                    }
                 }
                 (None, Some(registration)) => {
                     let ready = registration.readiness(&event);
+                    if registration.observe(&event) {
+                        self.queue(index);
+                    }
                     // Never asked for: the kernel is dropping the filter of a pipe's closed end.
                     if event.flags().contains(Flags::ONESHOT) {
                         self.lose_filter(index, event.filter());

@@ -21,6 +21,9 @@ pub(super) struct Registration {
     trigger: Trigger,
     /// `None` once a one-shot has fired, and when the descriptor is being removed.
     interest: Option<Interest>,
+    /// Set once the input has ended under an empty interest. Only the write filter can then tell
+    /// that the peer has gone altogether; any earlier, it would wake the loop for every send.
+    awaits_hang_up: bool,
     /// What the kernel holds, in the order of `FILTERS`.
     applied: [Mode; 2],
     /// Whether it is on the selector's list of registrations to bring up to date.
@@ -31,12 +34,21 @@ pub(super) struct Registration {
 
 impl Registration {
     pub(super) fn new(fd: RawFd, token: u64, interest: Interest, trigger: Trigger) -> Self {
-        let (interest, applied) = (Some(interest), [Mode::Absent; 2]);
-        Registration { fd, token, trigger, interest, applied, queued: false, key_position: 0 }
+        Registration {
+            fd,
+            token,
+            trigger,
+            interest: Some(interest),
+            awaits_hang_up: false,
+            applied: [Mode::Absent; 2],
+            queued: false,
+            key_position: 0,
+        }
     }
 
     pub(super) fn want(&mut self, token: u64, interest: Interest, trigger: Trigger) {
         (self.token, self.interest, self.trigger) = (token, Some(interest), trigger);
+        self.awaits_hang_up = false;
     }
 
     pub(super) fn want_nothing(&mut self) {
@@ -53,6 +65,7 @@ impl Registration {
         let mode = if self.trigger == Trigger::Edge { Mode::Edge } else { Mode::Level };
         match self.interest {
             None => [Mode::Absent; 2],
+            Some(_) if self.awaits_hang_up => [Mode::Edge; 2],
             // Only a filter can report a reset. An edge filter does so without repeating.
             Some(interest) if interest.is_empty() => [Mode::Edge, Mode::Absent],
             Some(interest) => [Interest::READ, Interest::WRITE]
@@ -90,18 +103,29 @@ impl Registration {
         self.trigger == Trigger::Level && self.interest.is_some_and(|wanted| !wanted.is_empty())
     }
 
+    /// Whether the descriptor is of no use without this filter.
+    pub(super) fn needs(&self, filter: Filter) -> bool {
+        !(self.awaits_hang_up && filter == Filter::Write)
+    }
+
+    /// Returns whether the event calls for a change of filters.
+    pub(super) fn observe(&mut self, event: &Kevent) -> bool {
+        let input_ended = event.flags().contains(Flags::EOF) && !event.has_socket_error();
+        self.is_paused() && input_ended && !std::mem::replace(&mut self.awaits_hang_up, true)
+    }
+
+    fn is_paused(&self) -> bool {
+        self.interest.is_some_and(|interest| interest.is_empty())
+    }
+
     /// What an event means for this descriptor: nothing, if it was not asked for.
     pub(super) fn readiness(&self, event: &Kevent) -> Ready {
+        let writes = event.filter() == Filter::Write;
         let mut ready = Ready::empty();
+        ready.set(if writes { Ready::WRITE } else { Ready::READ }, !self.is_paused());
         ready.set(Ready::ERROR, event.has_socket_error());
-        if self.interest.is_some_and(|interest| interest.is_empty()) {
-            return ready;
-        }
-        if event.filter() == Filter::Read {
-            // `EV_EOF` here only ends the input, and the read will find that.
-            return ready | Ready::READ;
-        }
-        ready.set(Ready::HANG_UP, event.flags().contains(Flags::EOF));
-        ready | Ready::WRITE
+        // On the read filter `EV_EOF` only ends the input, and the read will find that.
+        ready.set(Ready::HANG_UP, writes && event.flags().contains(Flags::EOF));
+        ready
     }
 }
