@@ -22,6 +22,7 @@ impl Handler for Echo {
     }
 }
 
+#[allow(deprecated, reason = "`ring` lacks post-quantum algorithms, but is the easiest to build")]
 fn load(cert: &str, key: &str) -> io::Result<ServerConfig> {
     let chain = CertificateDer::pem_file_iter(cert)
         .and_then(Iterator::collect)

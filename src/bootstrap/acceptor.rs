@@ -134,11 +134,15 @@ impl<B> Acceptor<B> {
         Ok(boss.post(move |cx, _| acceptor.update(cx))?)
     }
 
-    /// Ends any rest, and brings the registration into line with the control.
+    /// Brings the registration into line with the control.
     fn update(self: Arc<Self>, cx: &mut Context<B>) {
         let mut state = lock(&self.state);
-        state.rest.take().into_iter().for_each(|timer| _ = cx.cancel_timer(timer));
         let must_close = self.control.is_closed() || !cx.is_serving();
+        // Only a freed descriptor cuts a rest short: the failed accept may itself cause a nudge.
+        if state.rest.is_some() && self.control.is_stalled.load(Ordering::SeqCst) && !must_close {
+            return;
+        }
+        state.rest.take().into_iter().for_each(|timer| _ = cx.cancel_timer(timer));
         let interest = if self.control.is_accepting() { Interest::READ } else { Interest::empty() };
         let outcome = match std::mem::replace(&mut state.watch, Watch::Gone) {
             Watch::Active(id) if must_close => return drop(cx.unwatch(id)),
@@ -177,9 +181,12 @@ impl<B> Acceptor<B> {
     fn accept(self: &Arc<Self>, listener: &Socket, cx: &mut Context<B>) -> Next {
         for _ in 0..ACCEPTS_PER_TURN {
             // Whoever makes room, or resumes the listener, nudges it.
-            let Some(place) = self.control.reserve() else { return Next::Watch(Interest::empty()) };
+            let Some(mut place) = self.control.reserve() else {
+                return Next::Watch(Interest::empty());
+            };
             match socket::accept(listener) {
                 Ok((socket, peer)) => {
+                    place.is_filled = true;
                     let accepted = Accepted { socket, peer: Address::from_raw(&peer), place };
                     // A chooser is user code, and must not cost the listener its life.
                     _ = cx
@@ -211,7 +218,10 @@ impl<B> Acceptor<B> {
         self.control.is_stalled.store(true, Ordering::SeqCst);
         let (acceptor, rest) = (Arc::clone(self), state.next_rest);
         state.next_rest = (2 * rest).min(LONGEST_REST);
-        let timer = cx.schedule(rest, move |cx, _| acceptor.update(cx));
+        let timer = cx.schedule(rest, move |cx, _| {
+            lock(&acceptor.state).rest = None;
+            acceptor.update(cx);
+        });
         state.rest.replace(timer).into_iter().for_each(|earlier| _ = cx.cancel_timer(earlier));
     }
 }

@@ -24,7 +24,7 @@ pub(super) struct Control {
     open: AtomicUsize,
     is_paused: AtomicBool,
     is_closed: AtomicBool,
-    /// An acceptor is out of descriptors, so a connection's end is worth a nudge.
+    /// An acceptor is out of descriptors, and no connection has ended since.
     pub(super) is_stalled: AtomicBool,
     acceptors: Mutex<Vec<(LoopId, Weak<dyn Accepting>)>>,
     file: Mutex<Option<SocketFile>>,
@@ -76,18 +76,24 @@ impl Control {
     /// Takes a place under the limit, if there is one and the listener is accepting.
     pub(super) fn reserve(self: &Arc<Self>) -> Option<Place> {
         let one_more = |open| (open < self.limit && self.is_accepting()).then_some(open + 1);
-        self.open.fetch_update(SeqCst, SeqCst, one_more).ok().map(|_| Place(Arc::clone(self)))
+        self.open.fetch_update(SeqCst, SeqCst, one_more).ok()?;
+        Some(Place { control: Arc::clone(self), is_filled: false })
     }
 }
 
 /// One connection's place under the limit.
-pub(super) struct Place(Arc<Control>);
+pub(super) struct Place {
+    control: Arc<Control>,
+    /// Whether a connection came of it, whose end frees a descriptor.
+    pub(super) is_filled: bool,
+}
 
 impl Drop for Place {
     fn drop(&mut self) {
-        let control = &self.0;
+        let control = &self.control;
         let was_full = control.open.fetch_sub(1, SeqCst) == control.limit;
-        if was_full || control.is_stalled.load(SeqCst) && control.is_stalled.swap(false, SeqCst) {
+        let may_end_stall = self.is_filled && control.is_stalled.load(SeqCst);
+        if may_end_stall && control.is_stalled.swap(false, SeqCst) || was_full {
             control.nudge();
         }
     }

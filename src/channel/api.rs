@@ -231,12 +231,15 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
     /// [`notify`](Self::notify).
     #[inline]
     pub fn set_timer(&mut self, delay: Duration) {
-        self.own().set_deadline_in(Kind::User, delay);
+        let mut entry = self.own();
+        entry.take_due_timer();
+        entry.set_deadline_in(Kind::User, delay);
     }
 
     /// Undoes [`set_timer`](Self::set_timer). Returns whether the timer was pending.
     pub fn clear_timer(&mut self) -> bool {
-        self.own().clear_deadline(Kind::User)
+        let mut entry = self.own();
+        entry.take_due_timer() | entry.clear_deadline(Kind::User)
     }
 
     /// Gives `event` to the handler's [`on_user_event`](Handler::on_user_event), after this callback.

@@ -142,7 +142,7 @@ impl<S> Context<S> {
             return entry.cut(CloseReason::Aborted);
         }
         let on_ready = move |result: io::Result<()>| resolver.resolve(result.map(|()| handle));
-        entry.conn.extras().on_ready = Some(Box::new(on_ready));
+        entry.conn.extras().luggage.on_ready = Some(Box::new(on_ready));
     }
 
     fn add_channel<H: Handler<S>>(

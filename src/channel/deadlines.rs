@@ -11,7 +11,7 @@ use super::state::{Flags, Link, Writing};
 use crate::error::describe;
 use crate::event_loop::Time;
 use crate::table::Key;
-use crate::{Context, Event, Timeout};
+use crate::{Context, Event, Interest, Timeout};
 
 /// How long after its last input a closed channel, whose output has all been taken, still waits for
 /// the peer's FIN. It is also the longest gap between two looks at a stalled peer.
@@ -103,7 +103,10 @@ impl<S> Context<S> {
             entry.clear_deadline(kind);
             let is_connecting = entry.conn.stream.link == Link::Connecting;
             match kind {
-                Kind::User => entry.notify(Event::Timer),
+                Kind::User => {
+                    entry.set(Flags::TIMER_DUE, true);
+                    entry.notify(Event::Timer);
+                }
                 Kind::Read => entry.time_out(kind, Timeout::Read),
                 Kind::Idle => entry.time_out(kind, Timeout::Idle),
                 Kind::Stall => entry.check_stall(now),
@@ -147,6 +150,14 @@ impl<S> Entry<'_, S> {
         was_set
     }
 
+    /// Returns whether the timer has rung untold. Its notice is void from now on.
+    #[inline]
+    pub(super) fn take_due_timer(&mut self) -> bool {
+        let is_due = self.has(Flags::TIMER_DUE);
+        self.conn.stream.flags.remove(Flags::TIMER_DUE);
+        is_due
+    }
+
     /// Starts the read or the idle timeout over, as the options now have it.
     #[inline]
     pub(super) fn restart(&mut self, kind: Kind) {
@@ -160,9 +171,13 @@ impl<S> Entry<'_, S> {
     }
 
     fn time_out(&mut self, kind: Kind, timeout: Timeout) {
-        // A read timeout that passes during a pause starts over when the pause ends.
-        if kind == Kind::Idle || self.conn.stream.wants_bytes(Flags::empty()) {
+        let is_due = kind == Kind::Idle || self.conn.stream.wants_bytes(Flags::empty());
+        if is_due {
             self.notify(Event::Timeout(timeout));
+        }
+        // A read timeout that passes during a pause starts over when the interest comes back, but a
+        // pause that ends within its turn never changes the interest.
+        if is_due || self.conn.registered.is_some_and(|it| it.contains(Interest::READ)) {
             self.restart(kind);
         }
     }

@@ -21,8 +21,8 @@ pub(super) struct Departure<S: 'static> {
 }
 
 impl<M: ?Sized, S> Channel<'_, M, S> {
-    /// Moves the channel to another loop, once this callback has returned. `handler` is the channel's
-    /// own, and only shows the compiler that it is `Send`.
+    /// Moves the channel to another loop, as soon as no event is waiting for it here. `handler` is
+    /// the channel's own, and only shows the compiler that it is `Send`.
     ///
     /// No message is delivered until [`on_moved`](Handler::on_moved) has run on the other loop.
     /// Buffered input and output, layers, timers and handles go along. The id goes stale and links

@@ -73,8 +73,19 @@ impl<S> Context<S> {
         if !entry.takes_events() && !matches!(event, Event::Sent(_)) {
             return self.discard(event);
         }
+        let awaits_open = entry.has(Flags::UNOPENED)
+            && entry.conn.stream.link == Link::Up
+            && entry.takes_events();
         match event {
-            Event::Open => entry.set(Flags::UNOPENED, false),
+            Event::Open if awaits_open => entry.set(Flags::UNOPENED, false),
+            Event::Open => return,
+            // It was queued before an upgrade, and so ahead of the new handler's `Open`.
+            _ if awaits_open => {
+                self.tell(state, key, Event::Open);
+                return self.tell(state, key, event);
+            }
+            Event::Timer if entry.take_due_timer() => {}
+            Event::Timer => return,
             Event::Handshake | Event::Moved => entry.release(),
             _ => {}
         }

@@ -203,11 +203,14 @@ impl<S> Entry<'_, S> {
         let matters = !self.has(Flags::CLOSING) || self.has(Flags::HANDSHAKING);
         match self.conn.layers().filter(|_| matters).map(|layers| layers.check_end()) {
             Some(Err(error)) => self.fail_input(error, self.has(Flags::HANDSHAKING)),
-            _ if self.has(Flags::HANDSHAKING) => {
-                self.fail_input(io::ErrorKind::UnexpectedEof.into(), true);
-            }
+            _ if self.has(Flags::HANDSHAKING) => self.fail_handshake_at_end(),
             _ => self.see_end(),
         }
+    }
+
+    fn fail_handshake_at_end(&mut self) {
+        let cause = "the input ended during the handshake";
+        self.fail_input(io::Error::new(io::ErrorKind::UnexpectedEof, cause), true);
     }
 
     fn see_end(&mut self) {
@@ -238,8 +241,11 @@ impl<S> Entry<'_, S> {
 
     /// Decodes what has just been read, and anything in `buffer` that a new layer has not seen.
     pub(super) fn pass_through_layers(&mut self, buffer: &mut Inbound) {
-        let is_needed = self.conn.stream.reading == Reading::Open
-            && (!self.has(Flags::CLOSING) || self.has(Flags::HANDSHAKING));
+        let is_needed = !self.has(Flags::CLOSING) || self.has(Flags::HANDSHAKING);
+        if self.conn.stream.reading != Reading::Open {
+            // Nothing counts after the end, but what came before it must not pass a new layer by.
+            self.common.encoded_input.clear();
+        }
         let common = &mut *self.common;
         let result = match &mut self.conn.extras().luggage.layers {
             Some(layers) if is_needed => crate::unwind::catch(|| {
@@ -260,6 +266,9 @@ impl<S> Entry<'_, S> {
                 }
                 if has_ended {
                     self.see_end();
+                }
+                if self.has(Flags::HANDSHAKING) && self.conn.stream.reading != Reading::Open {
+                    self.fail_handshake_at_end();
                 }
                 self.check_layer_replies();
             }

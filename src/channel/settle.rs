@@ -60,7 +60,7 @@ impl<S> Context<S> {
         let (backlog, settings) = (entry.conn.backlog(), entry.conn.stream.options.clone());
         let is_ready = entry.conn.stream.link == Link::Up && !entry.has(Flags::HANDSHAKING);
         let has_failed = entry.conn.extras().reason.is_some();
-        let on_ready = entry.conn.extras().on_ready.take_if(|_| is_ready && !has_failed);
+        let on_ready = entry.conn.extras().luggage.on_ready.take_if(|_| is_ready && !has_failed);
         if let Some(mailbox) = &entry.conn.extras().luggage.mailbox {
             mailbox.publish(backlog, &settings);
         }
@@ -140,7 +140,7 @@ impl<S> Context<S> {
         let extras = entry.conn.extras();
         let (alarm, partner) = (extras.alarm.take(), extras.relays_to.take());
         let mailbox = extras.luggage.mailbox.take();
-        if let Some(on_ready) = extras.on_ready.take() {
+        if let Some(on_ready) = extras.luggage.on_ready.take() {
             on_ready(Err(match &extras.reason {
                 Some(CloseReason::Failed(error)) => duplicate(error),
                 Some(CloseReason::Shutdown) => Error::ShutDown.into(),

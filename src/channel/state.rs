@@ -100,6 +100,8 @@ bitflags::bitflags! {
         const BULK = 1 << 20;
         /// `splice` does not work here.
         const NO_SPLICE = 1 << 21;
+        /// Its timer has rung, and the handler has not been told yet.
+        const TIMER_DUE = 1 << 22;
     }
 }
 
@@ -151,6 +153,8 @@ pub(super) struct Luggage<S: 'static> {
     /// Why the input ended. It is raised after the messages that came before it.
     pub(super) input_error: Option<io::Error>,
     pub(super) mailbox: Option<Arc<Mailbox<S>>>,
+    /// Called once it is connected and through its handshakes, or never will be.
+    pub(super) on_ready: Option<Box<dyn FnOnce(io::Result<()>) + Send>>,
 }
 
 pub(super) type Parts<S> = (Box<dyn AnyPipeline>, Box<dyn AnyHandler<S>>);
@@ -162,8 +166,6 @@ pub(super) struct Extras<S: 'static> {
     /// `None` stands for `Finished`.
     pub(super) reason: Option<CloseReason>,
     pub(super) dial: Option<Box<Dial>>,
-    /// Called once it is connected and through its handshakes, or never will be.
-    pub(super) on_ready: Option<Box<dyn FnOnce(io::Result<()>)>>,
     pub(super) upgrade: Option<Parts<S>>,
     /// How many things it waits for before it decodes again.
     pub(super) holds: u32,
@@ -180,13 +182,13 @@ impl<S> Default for Extras<S> {
             fds: VecDeque::new(),
             input_error: None,
             mailbox: None,
+            on_ready: None,
         };
         Extras {
             luggage,
             alarm: None,
             reason: None,
             dial: None,
-            on_ready: None,
             upgrade: None,
             holds: 0,
             feeders: Vec::new(),
