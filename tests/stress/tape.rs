@@ -1,12 +1,22 @@
 //! Endless byte streams that both ends know, so that a lost, repeated or stray byte shows.
 
-use std::sync::LazyLock;
+use std::fs::{self, File};
+use std::ops::Range;
+use std::sync::{Arc, LazyLock};
 
 /// A prime, so that no buffer's size is a multiple of it.
 const PERIOD: usize = 1_000_003;
 
 static BYTES: LazyLock<Vec<u8>> =
     LazyLock::new(|| crate::common::random_bytes(1, PERIOD).repeat(2));
+
+/// The same bytes in a file, which has no name.
+pub static FILE: LazyLock<Arc<File>> = LazyLock::new(|| {
+    let path = format!("{}/tape-{}", env!("CARGO_TARGET_TMPDIR"), std::process::id());
+    let file = fs::write(&path, &*BYTES).and_then(|()| File::open(&path)).unwrap();
+    fs::remove_file(path).unwrap();
+    Arc::new(file)
+});
 
 /// A position in one stream.
 #[derive(Clone, Copy, Debug)]
@@ -23,6 +33,12 @@ impl Tape {
     /// The next `len` bytes, up to a million.
     pub fn peek(&self, len: usize) -> &'static [u8] {
         &BYTES[(self.start + self.position) % PERIOD..][..len]
+    }
+
+    /// Where [`FILE`] has the next `len` bytes.
+    pub fn region(&self, len: usize) -> Range<u64> {
+        let start = (self.start + self.position) % PERIOD;
+        start as u64..(start + len) as u64
     }
 
     pub fn take(&mut self, len: usize) -> &'static [u8] {

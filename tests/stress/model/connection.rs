@@ -145,13 +145,16 @@ impl Connection {
         let is_tcp = |peer: &Socket| peer.local_addr().is_ok_and(|address| !address.is_unix());
         let looks_whole = self.has_seen_end && self.error.is_none() && self.peer.iter().any(is_tcp);
         let has_all_input = self.has_half_closed && record.read.position == self.sent.position;
+        // Part of a write may have left by the time that the socket fails it.
+        let has_failed = matches!(record.reason, Some(CloseReason::Failed(_)));
+        let has_too_much = self.received.position > record.written.position;
         let broken = [
             (!is_explained, "nothing explains the reason for the close"),
             (has_finished && !may_be_cut && !has_all_output, "output is lost"),
             (has_finished && !record.marks.is_empty(), "a mark is lost"),
             (looks_whole && !has_all_output, "output that was cut off looks whole"),
             (record.has_input_ended && !is_reset && !has_all_input, "input is lost"),
-            (self.received.position > record.written.position, "a refused write has gone out"),
+            (has_too_much && !has_failed, "a refused write has gone out"),
         ];
         let broken = broken.iter().find(|(is_broken, _)| *is_broken);
         drop(record);

@@ -6,6 +6,8 @@
 
 mod connection;
 mod faults;
+mod pipeline;
+mod relay;
 mod subject;
 pub mod work;
 
@@ -17,11 +19,11 @@ use std::time::{Duration, Instant};
 use std::{panic, thread};
 
 use fastrand::Rng;
-use netloop::codec::Raw;
 use netloop::{ChannelOptions, Client, EventLoopGroup, Listener, LoopOptions, Server};
 use socket2::Socket;
 
 use self::connection::Connection;
+use self::pipeline::{Pieces, Transparent};
 use self::subject::{Command, Subject};
 use self::work::Work;
 use crate::common::{PATIENCE, assert_goes_quiet, in_own_process, open_fds, resolve, wait_until};
@@ -41,6 +43,7 @@ fn random_runs_keep_every_invariant() {
             // A loop would catch the panic and go on.
             std::process::exit(1);
         }));
+        std::sync::LazyLock::force(&crate::tape::FILE);
         let (first, descriptors) = (setting("NETLOOP_MODEL_SEED").unwrap_or(0), open_fds());
         for seed in (first..).take(setting("NETLOOP_MODEL_RUNS").unwrap_or(60) as usize) {
             SEED.store(seed, SeqCst);
@@ -52,13 +55,21 @@ fn random_runs_keep_every_invariant() {
     });
 }
 
+fn random_options(rng: &mut Rng) -> ChannelOptions {
+    let high_mark = 1 << rng.u8(..18);
+    let options = ChannelOptions::new()
+        .water_marks(rng.usize(..=high_mark), high_mark)
+        .send_buffer(1 << rng.u8(14..19));
+    if rng.u8(..4) == 0 { options.layer(|| Ok(Transparent)) } else { options }
+}
+
 struct Run {
     rng: Rng,
     group: EventLoopGroup,
     options: ChannelOptions,
     listener: Listener,
     /// The handler for the next connection that is accepted.
-    next_subject: mpsc::Sender<Subject>,
+    next_subject: mpsc::Sender<(Pieces, Subject)>,
     connections: Vec<Connection>,
     work: Vec<Work>,
 }
@@ -77,15 +88,12 @@ impl Run {
                 event_loop.submit(move |_, _| faults::inject_on_this_thread(seed, may_be_fatal));
             resolve(inject).unwrap();
         }
-        let high_mark = 1 << rng.u8(..18);
-        let options = ChannelOptions::new()
-            .water_marks(rng.usize(..=high_mark), high_mark)
-            .send_buffer(1 << rng.u8(14..19));
+        let options = random_options(&mut rng);
         let server = Server::new(&group).options(options.clone());
         let server = if rng.bool() { server.per_loop() } else { server };
         let (next_subject, subjects) = mpsc::channel();
         let subjects = std::sync::Mutex::new(subjects);
-        let make = move |_: &_| (Raw, subjects.lock().unwrap().try_recv().unwrap());
+        let make = move |_: &_| subjects.lock().unwrap().try_recv().unwrap();
         let listener = resolve(server.bind("127.0.0.1:0", make)).unwrap();
         let work = group.loops().iter().map(Work::new).collect();
         Run { rng, group, options, listener, next_subject, connections: Vec::new(), work }
@@ -96,19 +104,20 @@ impl Run {
         let subject = Subject::new(tapes[0], tapes[1]);
         let (handler, client) =
             (subject.clone(), Client::new(&self.group).options(self.options.clone()));
+        let parts = (Pieces(1 << self.rng.u8(8..18)), handler);
         let peer: Option<Socket> = match self.rng.u8(..4) {
             0 => {
                 let (ours, theirs) = UnixStream::pair().unwrap();
-                _ = resolve(client.register(ours, || (Raw, handler)));
+                _ = resolve(client.register(ours, || parts));
                 Some(theirs.into())
             }
             1 => {
                 let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-                let connected = client.connect(listener.local_addr().unwrap(), || (Raw, handler));
+                let connected = client.connect(listener.local_addr().unwrap(), || parts);
                 resolve(connected).ok().map(|_| listener.accept().unwrap().0.into())
             }
             _ => {
-                self.next_subject.send(handler).unwrap();
+                self.next_subject.send(parts).unwrap();
                 Some(TcpStream::connect(self.listener.address().ip().unwrap()).unwrap().into())
             }
         };
@@ -135,8 +144,10 @@ impl Run {
             30..50 => connection.peer_receive(len),
             50..90 if connection.writes_by_handle => connection.write_by_handle(len),
             50..75 => connection.tell(Command::Write(len)),
-            75..90 => connection.tell(Command::WriteShared(len)),
-            90..94 => connection.tell(Command::WriteInVain),
+            75..84 => connection.tell(Command::WriteShared(len)),
+            84..90 => connection.tell(Command::WriteFile(len)),
+            90 => connection.tell(Command::AddLayer),
+            91..94 => connection.tell(Command::WriteInVain),
             94..98 => connection.tell(Command::Flush),
             98..106 => connection.tell(Command::Mark),
             106..111 => connection.tell(Command::Pause),

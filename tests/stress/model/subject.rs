@@ -6,17 +6,19 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use netloop::codec::Raw;
 use netloop::{Bytes, Channel, ChannelHandle, CloseReason, Error, Handler, LoopHandle};
 
-use crate::tape::Tape;
+use super::pipeline::{Pieces, Transparent};
+use crate::tape::{self, Tape};
 
 #[derive(Debug)]
 pub enum Command {
     Write(usize),
     WriteShared(usize),
+    WriteFile(usize),
     /// A write that fails after it has put bytes, none of which may go out.
     WriteInVain,
+    AddLayer,
     Flush,
     Mark,
     Pause,
@@ -126,6 +128,14 @@ impl Record {
                 });
                 assert!(outcome.is_err());
             }
+            Command::WriteFile(len) => {
+                let outcome = ch.write_with(|output| {
+                    output.put_file(Arc::clone(&tape::FILE), self.written.region(len));
+                    Ok(())
+                });
+                self.count_write(len, outcome);
+            }
+            Command::AddLayer => _ = ch.add_layer(Transparent),
             Command::Flush => _ = ch.flush(),
             Command::Mark => {
                 let tag = self.commands_done as u64;
@@ -171,7 +181,7 @@ impl Record {
 }
 
 impl Handler for Subject {
-    type Codec = Raw;
+    type Codec = Pieces;
 
     fn on_open(&mut self, ch: &mut Channel, _: &mut ()) -> io::Result<()> {
         let mut record = self.record();
