@@ -157,7 +157,8 @@ impl<S> Context<S> {
         entry.mark_dirty();
         for index in 0..entry.conn.stream.options.0.layers.len() {
             let make = Arc::clone(&entry.conn.stream.options.0.layers[index]);
-            match unwind::catch(|| make()).unwrap_or_else(|panic| Err(panic.into())) {
+            let made = unwind::catch(|| make());
+            match made.unwrap_or_else(|panic| Err(entry.panicked("a layer's factory", panic))) {
                 Ok(layer) => _ = entry.add_layer(layer),
                 Err(error) => entry.fail(describe("make a layer", error)),
             }
@@ -282,7 +283,8 @@ impl<S> Entry<'_, S> {
         let (queued, spares) = (&mut self.conn.stream.output, &mut self.common.outbound);
         let added =
             unwind::catch(|| layers.push(layer, queued, spares).map(|()| layers.are_ready()));
-        match added.unwrap_or_else(|panic| Err(panic.into())).describe("start a layer") {
+        let added = added.unwrap_or_else(|panic| Err(self.panicked("a layer", panic)));
+        match added.describe("start a layer") {
             Ok(is_ready) => {
                 self.set(Flags::RESHAPING, true);
                 self.set(Flags::HANDSHAKING, !is_ready);
@@ -308,5 +310,73 @@ impl<S> Entry<'_, S> {
         // Until the handler has been told, which releases it.
         self.hold();
         self.notify(Event::Handshake);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::{TcpListener, TcpStream};
+    use std::time::Duration;
+
+    use super::*;
+    use crate::codec::Raw;
+    use crate::{Channel, EventLoop};
+
+    type Outcome = Option<Result<Address, String>>;
+
+    struct Report;
+
+    impl Handler<Outcome> for Report {
+        type Codec = Raw;
+
+        fn on_open(&mut self, ch: &mut Channel<[u8], Outcome>, to: &mut Outcome) -> io::Result<()> {
+            *to = Some(Ok(ch.peer().clone()));
+            Ok(())
+        }
+
+        fn on_read(
+            &mut self,
+            _: &mut Channel<[u8], Outcome>,
+            _: &mut Outcome,
+            _: &[u8],
+        ) -> io::Result<()> {
+            Ok(())
+        }
+
+        fn on_close(&mut self, _: &mut Channel<[u8], Outcome>, to: &mut Outcome, why: CloseReason) {
+            to.get_or_insert(Err(why.to_string()));
+        }
+    }
+
+    /// Connects as if a name had resolved to `found`, which no real name can be relied on to do.
+    fn connect_to_any(found: &[Address]) -> Outcome {
+        let mut event_loop = EventLoop::new(None).unwrap();
+        let stream = Stream::new(Transport::Absent, "name:1".into(), ChannelOptions::new());
+        let key = event_loop.add_channel(stream, Raw, Report).key;
+        event_loop.channel_by_key(key).unwrap().write(&b"early"[..]).unwrap();
+        let deadline = event_loop.clock.now() + Duration::from_secs(30);
+        event_loop.dial(key, Ok(found.to_vec()), deadline);
+        while event_loop.state().is_none() {
+            event_loop.turn(None).unwrap();
+        }
+        event_loop.state().clone()
+    }
+
+    #[test]
+    fn a_names_addresses_are_tried_in_turn() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let good = listener.local_addr().unwrap();
+        // A client's port refuses connections, and nobody else can take it.
+        let client = TcpStream::connect(good).unwrap();
+        let (bad, _accepted) = (Address::from(client.local_addr().unwrap()), listener.accept());
+
+        let found = [bad.clone(), Address::Unnamed, good.into(), bad.clone()];
+        assert_eq!(connect_to_any(&found), Some(Ok(good.into())));
+        let mut early = [0; 5];
+        io::Read::read_exact(&mut listener.accept().unwrap().0, &mut early).unwrap();
+        assert_eq!(&early, b"early");
+
+        let error = connect_to_any(&found[..1]).unwrap().unwrap_err();
+        assert!(error.contains(&format!("connect to name:1: {bad}: ")), "{error}");
     }
 }

@@ -141,7 +141,8 @@ pub trait Handler<S: 'static = ()>: 'static {
     }
 
     /// The loop is shutting down. By default this closes the channel; a handler in mid-request may
-    /// finish first, until the shutdown's timeout.
+    /// finish first, until the shutdown's timeout. Requests that have been read, and are waiting
+    /// behind full replies or an offloaded job, are delivered before this.
     fn on_drain(&mut self, ch: &mut Channel<'_, Out<Self, S>, S>, state: &mut S) -> io::Result<()> {
         ch.close();
         Ok(())

@@ -39,6 +39,9 @@ impl<S> Hooks<S> for ChannelHooks {
             cx.deliver_notices(state);
             cx.settle_all(state);
         }
+        while let Some((culprit, panic)) = cx.channels().common.panics.pop() {
+            cx.report_panic(&culprit, panic);
+        }
         let channels = cx.channels();
         let (count, queued) = (channels.count(), channels.common.queued);
         if !channels.is_trim_due && channels.wants_trim() {

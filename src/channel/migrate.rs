@@ -104,7 +104,7 @@ impl<S> Context<S> {
         let Some(conn) = self.channels().streams.remove(key) else { return };
         let Conn { mut stream, pipeline, handler, extras, .. } = conn;
         stream.flags.set(Flags::UNWRITABLE, was_unwritable);
-        stream.flags.remove(Flags::DIRTY | Flags::HELD);
+        stream.flags.remove(Flags::DIRTY | Flags::HELD | Flags::DRAIN_OWED);
         let luggage = extras.map(|extras| {
             extras.alarm.into_iter().for_each(|(alarm, _)| _ = self.cancel_timer(alarm));
             extras.luggage.mailbox.iter().for_each(|mailbox| mailbox.set_home(None));

@@ -23,6 +23,7 @@ mod state;
 mod write;
 
 use std::collections::VecDeque;
+use std::io;
 use std::os::fd::OwnedFd;
 
 pub use self::api::{Channel, ChannelId};
@@ -34,13 +35,13 @@ use self::notices::Notice;
 pub use self::options::ChannelOptions;
 pub use self::remote::ChannelHandle;
 use self::state::{Conn, Flags};
-use crate::Context;
 use crate::event_loop::Clock;
 use crate::pipeline::ScratchBuffers;
 use crate::sys::Selector;
 use crate::sys::zero_copy::SplicePipe;
 use crate::table::{Key, Table};
 use crate::wire::{Inbound, InboundSpares, Outbound, Spares};
+use crate::{Context, Error};
 
 /// The tags of the two tables in a selector token.
 const STREAM_TAG: u32 = 1;
@@ -67,6 +68,8 @@ struct Common<S: 'static> {
     budget: usize,
     /// How many have closed since a shutdown began.
     closed: usize,
+    /// Caught where the loop was out of reach, with their culprits. The turn's end reports them.
+    panics: Vec<(&'static str, Error)>,
     outbound: Spares<Outbound>,
     inbound: InboundSpares,
     /// Lifted out while messages borrow it.
@@ -95,6 +98,7 @@ impl<S> Channels<S> {
             queued: 0,
             budget,
             closed: 0,
+            panics: Vec::new(),
             outbound: Spares::default(),
             inbound: InboundSpares::default(),
             scratch: None,
@@ -137,6 +141,13 @@ impl<S> Entry<'_, S> {
     #[inline]
     fn has(&self, flags: Flags) -> bool {
         self.conn.stream.flags.intersects(flags)
+    }
+
+    /// Makes an error of a panic that has been caught, and has it reported.
+    #[cold]
+    fn panicked(&mut self, culprit: &'static str, panic: Error) -> io::Error {
+        self.common.panics.push((culprit, panic.clone()));
+        panic.into()
     }
 
     fn notify(&mut self, notice: impl Into<Notice<S>>) {

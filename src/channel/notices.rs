@@ -14,7 +14,7 @@ pub(super) type Visit<S> = dyn FnOnce(&mut dyn Any, &mut Context<S>, &mut S) -> 
 
 pub(super) enum Notice<S: 'static> {
     Event(Event),
-    /// Decoding may go on.
+    /// Decoding may go on, or a drain that was put off may be told.
     Resume,
     /// The offloaded job is back.
     Offloaded(Box<Visit<S>>),
@@ -107,6 +107,7 @@ impl<S> Context<S> {
                 Notice::Resume => {
                     entry.set(Flags::RESUMING, false);
                     self.read_channel(state, key, false);
+                    self.drain_if_due(state, key);
                 }
                 Notice::Offloaded(visit) => self.finish_offload(state, key, visit),
                 // What is queued under this key must not be left behind.
@@ -124,19 +125,21 @@ impl<S> Context<S> {
         if self.entry(key).is_some_and(|entry| entry.conn.stream.link == Link::Up) {
             self.read_channel(state, key, true);
         }
-        match self.entry(key) {
-            Some(mut entry) if entry.has(Flags::OFFLOADING) => entry.set(Flags::DRAIN_OWED, true),
-            _ => self.tell(state, key, Event::Drain),
+        self.entry(key).into_iter().for_each(|mut entry| entry.set(Flags::DRAIN_OWED, true));
+        self.drain_if_due(state, key);
+    }
+
+    fn drain_if_due(&mut self, state: &mut S, key: Key) {
+        if let Some(mut entry) = self.entry(key).filter(|entry| entry.conn.stream.is_drain_due()) {
+            entry.set(Flags::DRAIN_OWED, false);
+            self.tell(state, key, Event::Drain);
         }
     }
 
     fn finish_offload(&mut self, state: &mut S, key: Key, visit: Box<Visit<S>>) {
         let Some(mut entry) = self.entry(key) else { return };
         entry.release();
-        if entry.has(Flags::DRAIN_OWED) {
-            entry.notify(Event::Drain);
-        }
-        entry.set(Flags::OFFLOADING | Flags::DRAIN_OWED, false);
+        entry.set(Flags::OFFLOADING, false);
         match entry.takes_events() {
             true => self.call(state, key, |handler, cx, state| visit(handler, cx, state)),
             false => self.discard(visit),

@@ -201,7 +201,9 @@ impl<S> Entry<'_, S> {
         self.set(Flags::FIN_SEEN, true);
         // A closing channel has no use for more input, unless its output waits on a handshake.
         let matters = !self.has(Flags::CLOSING) || self.has(Flags::HANDSHAKING);
-        match self.conn.layers().filter(|_| matters).map(|layers| layers.check_end()) {
+        let layers = self.conn.layers().filter(|_| matters);
+        let checked = layers.map(|layers| crate::unwind::catch(|| layers.check_end()));
+        match checked.map(|it| it.unwrap_or_else(|panic| Err(self.panicked("a layer", panic)))) {
             Some(Err(error)) => self.fail_input(error, self.has(Flags::HANDSHAKING)),
             _ if self.has(Flags::HANDSHAKING) => self.fail_handshake_at_end(),
             _ => self.see_end(),
@@ -259,7 +261,7 @@ impl<S> Entry<'_, S> {
         common.encoded_input.clear();
         // They may have answered.
         self.mark_dirty();
-        match result.unwrap_or_else(|panic| Err(panic.into())) {
+        match result.unwrap_or_else(|panic| Err(self.panicked("a layer", panic))) {
             Ok((are_ready, has_ended)) => {
                 if are_ready && self.has(Flags::HANDSHAKING) {
                     self.finish_handshake();

@@ -25,7 +25,8 @@ impl<S> Context<S> {
     /// layers.
     ///
     /// The end of one's input ends the other's output, and when one closes so does the other. Their
-    /// handlers get no more messages, and no `on_end_of_input`.
+    /// handlers get no more messages, and no `on_end_of_input`. If one fails in mid-stream, the other
+    /// delivers what it has and is then reset, so that its peer cannot take a part for the whole.
     ///
     /// # Errors
     ///
@@ -72,6 +73,8 @@ impl<S> Context<S> {
         };
         if !bytes.is_empty()
             && let Err(error) = self.write_to(sink, put)
+            // A sink that is ending closes the source itself, in the way that its end calls for.
+            && self.entry(sink).is_some_and(|sink| sink.takes_events())
         {
             self.close_channel(source, Some(describe("relay", error)));
         }
@@ -118,10 +121,10 @@ impl<S> Channels<S> {
         match filled {
             Ok(0) => {}
             Ok(_) => entry.note_received(),
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             Err(error) if error.kind() == io::ErrorKind::Unsupported => {
                 entry.conn.stream.flags.insert(Flags::NO_SPLICE);
             }
+            Err(error) if !is_fatal(&error) => {}
             Err(error) => {
                 entry
                     .fail(describe(format_args!("receive from {}", entry.conn.stream.peer), error));

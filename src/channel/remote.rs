@@ -87,9 +87,11 @@ impl<S> Mailbox<S> {
         change(&mut state);
         if state.queued() <= state.options.0.low_mark {
             state.heaviest = 0;
-            let awaiting = mem::take(&mut state.awaiting_room);
+            let (awaiting, is_open) = (mem::take(&mut state.awaiting_room), state.takes_writes);
             drop(state);
-            awaiting.into_iter().for_each(|resolver| resolver.resolve(Ok(())));
+            for resolver in awaiting {
+                resolver.resolve(if is_open { Ok(()) } else { Err(Error::Closed.into()) });
+            }
         }
     }
 
@@ -235,8 +237,10 @@ impl<M: ?Sized + 'static, S> ChannelHandle<M, S> {
         }
         let write = move |cx: &mut Context<S>, key: &mut Key| {
             let id = ChannelId::<M>::new(cx.id, *key);
+            // A channel that has ended already keeps its own reason.
+            let was_live = cx.live_key(id).is_ok();
             if let Err(error) = cx.channel(id).and_then(|mut ch| ch.write(message.borrow())) {
-                cx.close_channel(*key, Some(describe("write through a handle", error)));
+                cx.close_channel(*key, was_live.then(|| describe("write through a handle", error)));
             }
         };
         state.push(weight, SendFn::new(write));

@@ -137,7 +137,11 @@ impl<S> Context<S> {
     fn tear_down_extras(&mut self, key: Key) {
         self.channels().update_feeders(key);
         let Some(entry) = self.entry(key) else { return };
+        let has_cut_input =
+            entry.conn.stream.reading != Reading::Ended && !entry.has(Flags::UNOPENED);
         let extras = entry.conn.extras();
+        let is_failure =
+            matches!(extras.reason, Some(CloseReason::Failed(_) | CloseReason::Aborted));
         let (alarm, partner) = (extras.alarm.take(), extras.relays_to.take());
         let mailbox = extras.luggage.mailbox.take();
         if let Some(on_ready) = extras.luggage.on_ready.take() {
@@ -154,7 +158,13 @@ impl<S> Context<S> {
             self.discard(mailbox.close());
         }
         if let Some(partner) = partner {
-            self.close_channel(partner, None);
+            let is_cut_short = is_failure
+                && has_cut_input
+                && self.entry(partner).is_some_and(|entry| entry.conn.stream.takes_writes());
+            let cause = "the other side of the relay has failed";
+            let error =
+                is_cut_short.then(|| io::Error::new(io::ErrorKind::ConnectionAborted, cause));
+            self.close_channel(partner, error);
         }
     }
 }
@@ -183,7 +193,8 @@ impl<S> Entry<'_, S> {
         }
         let stream = &self.conn.stream;
         let has_input = self.has(Flags::UNDECODED) || stream.reading == Reading::EndSeen;
-        if has_input && stream.may_decode() && !self.has(Flags::RESUMING) {
+        let can_go_on = has_input && stream.may_decode() || stream.is_drain_due();
+        if can_go_on && !self.has(Flags::RESUMING) {
             self.conn.stream.flags.insert(Flags::RESUMING);
             self.notify(Notice::Resume);
         }
@@ -231,6 +242,13 @@ impl<S> Entry<'_, S> {
         if stream.link == Link::Connecting {
             if is_flushed && self.has(Flags::CLOSING) {
                 self.end(None);
+            }
+            return;
+        }
+        if self.has(Flags::CUT_SHORT) {
+            // A reset destroys what the kernel still holds. The watch on stalls comes back here.
+            if is_flushed && stream.transport.unacknowledged_bytes() == 0 {
+                self.cut(CloseReason::Aborted);
             }
             return;
         }
@@ -296,6 +314,9 @@ impl<S> Entry<'_, S> {
                 *reason = Some(CloseReason::Failed(error));
             }
             self.conn.stream.flags.remove(Flags::DETACHING);
+            if self.conn.relays_to().is_some() && self.conn.stream.takes_writes() {
+                self.conn.stream.flags.insert(Flags::CUT_SHORT);
+            }
         }
         if self.takes_events() {
             self.stop_writes();

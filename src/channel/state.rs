@@ -94,7 +94,7 @@ bitflags::bitflags! {
         const DIALLED = 1 << 17;
         /// It is waiting for an offloaded job.
         const OFFLOADING = 1 << 18;
-        /// It is told to drain once that job is back.
+        /// It reads no more, and is told to drain once what it has read is answered.
         const DRAIN_OWED = 1 << 19;
         /// Its last relayed read was large enough for `splice` to pay.
         const BULK = 1 << 20;
@@ -102,6 +102,8 @@ bitflags::bitflags! {
         const NO_SPLICE = 1 << 21;
         /// Its timer has rung, and the handler has not been told yet.
         const TIMER_DUE = 1 << 22;
+        /// With `CLOSING`: its output is incomplete, so it ends in a reset once that is delivered.
+        const CUT_SHORT = 1 << 23;
     }
 }
 
@@ -239,8 +241,17 @@ impl Stream {
         }
         // A handshake must go on whatever the pauses, or the writes behind it would never drain.
         let is_due = flags.contains(Flags::HANDSHAKING) && !flags.contains(Flags::RESHAPING);
-        flags.contains(Flags::CLOSING)
-            || self.reading == Reading::Open && (is_due || !flags.intersects(Flags::STOPS_DECODING))
+        let is_stopped = flags.intersects(Flags::STOPS_DECODING | Flags::DRAIN_OWED);
+        flags.contains(Flags::CLOSING) || self.reading == Reading::Open && (is_due || !is_stopped)
+    }
+
+    /// Whether it is owed a drain, and no request that it has read still waits for its reply.
+    #[inline]
+    pub(super) fn is_drain_due(&self) -> bool {
+        let is_held_back = self.flags.contains(Flags::REPLIES_FULL) && self.input.is_some();
+        self.flags.contains(Flags::DRAIN_OWED)
+            && !self.flags.contains(Flags::OFFLOADING)
+            && !is_held_back
     }
 
     #[inline]

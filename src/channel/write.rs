@@ -186,7 +186,10 @@ impl<S> Entry<'_, S> {
             match flushed {
                 Ok(Ok(progress)) => self.record_send(sent, progress),
                 Ok(Err(error)) => return Err(self.fail_send(error)),
-                Err(panic) => return Err(self.fail_send(panic.into())),
+                Err(panic) => {
+                    let error = self.panicked("a layer, or a buffer's destructor,", panic);
+                    return Err(self.fail_send(error));
+                }
             }
         }
         self.update_pressure();
@@ -200,7 +203,8 @@ impl<S> Entry<'_, S> {
             |queue: &mut Outbound| queue.flush(&stream.transport, sent, &mut common.marks);
         match self.conn.extras.as_mut().and_then(|extras| extras.luggage.layers.as_mut()) {
             Some(layers) => {
-                let finishing = stream.writing == Writing::Finishing;
+                let finishing = stream.writing == Writing::Finishing
+                    && !stream.flags.contains(Flags::CUT_SHORT);
                 layers.flush(&mut stream.output, finishing, &mut common.outbound, send)
             }
             None => stream.output.as_deref_mut().map_or(Ok(Progress::Done), &mut send),

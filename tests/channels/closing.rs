@@ -2,7 +2,6 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::Shutdown::Write as Output;
-use std::os::unix::net::UnixStream;
 
 use netloop::codec::Raw;
 use netloop::{CloseReason, Error};
@@ -26,7 +25,7 @@ fn a_paused_channel_hears_nothing_and_then_every_byte_and_one_end() {
 
 #[test]
 fn a_hang_up_during_a_pause_loses_no_input() {
-    let (ours, mut peer) = UnixStream::pair().unwrap();
+    let (ours, mut peer) = unix_pair();
     let live = Live::adopt(ours, defaults(), Raw, polite);
     live.act(|ch| ch.pause());
     peer.write_all(b"last words").unwrap();
@@ -163,7 +162,7 @@ fn sending_to_a_peer_that_is_gone_is_an_error_and_not_a_signal() {
         unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
         for (is_unix, sends_file) in [(false, false), (false, true), (true, false), (true, true)] {
             let (ours, peer): (std::os::fd::OwnedFd, std::os::fd::OwnedFd) = match is_unix {
-                true => UnixStream::pair().map(|(a, b)| (a.into(), b.into())).unwrap(),
+                true => Some(unix_pair()).map(|(a, b)| (a.into(), b.into())).unwrap(),
                 false => Some(tcp_pair()).map(|(a, b)| (a.into(), b.into())).unwrap(),
             };
             let (live, file) = (Live::adopt(ours, defaults(), Raw, passive), file_of(b"file"));

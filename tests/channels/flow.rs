@@ -1,7 +1,6 @@
 //! Water marks, links, and the hard limits on output.
 
 use std::io::{ErrorKind, Write};
-use std::os::unix::net::UnixStream;
 
 use netloop::codec::{Lines, Raw};
 use netloop::{Error, EventLoopGroup, LoopOptions, TestLoop};
@@ -102,7 +101,7 @@ fn the_loops_budget_refuses_stalled_channels_and_spares_the_rest() {
     let options = LoopOptions::new().output_budget(MIB);
     let group = EventLoopGroup::builder().threads(1).options(options).build().unwrap();
     let [(stalled, _peer), (healthy, peer)] = [(); 2].map(|()| {
-        let (ours, theirs) = UnixStream::pair().unwrap();
+        let (ours, theirs) = unix_pair();
         (resolve(group.register(ours, || (Raw, Echo))).unwrap(), theirs)
     });
     let refused = on_loop(&stalled, |ch| (0..800).try_for_each(|_| ch.write(&[0; 10_000])));

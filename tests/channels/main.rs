@@ -4,10 +4,20 @@
 mod common;
 mod probe;
 
+mod clients;
 mod closing;
 mod codecs;
+mod datagrams;
 mod flow;
 mod layers;
+mod panics;
 mod pipeline;
+mod relay;
+mod servers;
+mod shutdown;
 mod streams;
+mod threads;
 mod timeouts;
+#[cfg(feature = "rustls")]
+mod tls;
+mod unix;

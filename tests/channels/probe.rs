@@ -6,6 +6,7 @@ use std::io::{self, ErrorKind, Read};
 use std::marker::PhantomData;
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
@@ -299,7 +300,6 @@ pub const fn secs(seconds: u64) -> Duration {
 pub const MIB: usize = 1 << 20;
 pub const ANY_PORT: &str = "127.0.0.1:0";
 
-#[allow(dead_code)]
 pub fn address_of(listener: &Listener) -> SocketAddr {
     listener.address().ip().unwrap()
 }
@@ -384,4 +384,28 @@ pub fn write_shared(ch: &mut Channel, bytes: impl Into<netloop::Bytes>) -> io::R
         output.put_shared(bytes);
         Ok(())
     })
+}
+
+/// Serves raw probes, which share one log.
+pub fn serve(server: netloop::Server, script: impl Script + Clone + Sync) -> (Listener, Log) {
+    let log = Log::default();
+    let shared = log.clone();
+    (resolve(server.bind(ANY_PORT, move |_| (Raw, shared.probe(script.clone())))).unwrap(), log)
+}
+
+/// An address at which connects are refused, and the sockets that keep others from taking it.
+pub fn refusing_address() -> (SocketAddr, impl Sized) {
+    let (accepted, client) = tcp_pair();
+    (client.local_addr().unwrap(), (accepted, client))
+}
+
+pub fn unix_pair() -> (UnixStream, UnixStream) {
+    let (ours, theirs) = UnixStream::pair().unwrap();
+    theirs.set_read_timeout(Some(PATIENCE)).unwrap();
+    (ours, theirs)
+}
+
+/// Some containers have no IPv6.
+pub fn has_ipv6() -> bool {
+    TcpListener::bind("[::1]:0").is_ok()
 }

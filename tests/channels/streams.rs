@@ -25,7 +25,7 @@ fn fifty_mebibytes_in_random_pieces_pass_through_small_buffers_unchanged() {
 
 #[test]
 fn thousands_of_queued_pieces_leave_in_order_through_a_tiny_buffer() {
-    let (ours, peer) = std::os::unix::net::UnixStream::pair().unwrap();
+    let (ours, peer) = unix_pair();
     let live = Live::adopt(ours, defaults().send_buffer(4096), Raw, passive);
     let bytes = Bytes::from(pattern(2 * MIB));
     let queued = bytes.clone();
