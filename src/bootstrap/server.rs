@@ -154,7 +154,7 @@ impl<S> Server<S> {
     /// Like [`bind`](Self::bind), with a socket that is listening already: a
     /// [`TcpListener`](std::net::TcpListener), a [`UnixListener`](std::os::unix::net::UnixListener) or
     /// an inherited descriptor. [`Listener::detach`] gives it back.
-    pub fn adopt<H: Handler<S>>(
+    pub fn register<H: Handler<S>>(
         &self,
         socket: impl Into<OwnedFd>,
         make: impl Fn(&Address) -> (H::Codec, H) + Send + Sync + 'static,
@@ -170,7 +170,7 @@ impl<S> Server<S> {
             // Connections that are in its backlog already have not inherited anything.
             self.serve(vec![socket], None, false, make)
         };
-        Promise::resolved(adopt().describe("adopt a listener"))
+        Promise::resolved(adopt().describe("register a listener"))
     }
 
     fn check(&self) -> io::Result<()> {

@@ -121,6 +121,18 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
         self.cx.write_to(self.key, |pipeline, output| encode(pipeline, message, output))
     }
 
+    /// [`write`](Self::write) for broadcasts: a reader that is too slow for the
+    /// [cap](ChannelOptions::max_output) is reset, with [`Error::OutputFull`] as its reason, so it
+    /// never sees a gap. One that is closing is left to finish. Returns whether it was queued.
+    #[inline]
+    pub fn write_or_abort(&mut self, message: &M) -> bool {
+        let Err(error) = self.write(message) else { return true };
+        if matches!(Error::of(&error), Some(Error::OutputFull { .. })) {
+            self.own().fail(error);
+        }
+        false
+    }
+
     /// Like [`write`](Self::write), but `put` supplies the bytes, and the codec and stages are passed
     /// by. This is the way to send formatted text, shared buffers and files.
     ///
@@ -242,7 +254,9 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
         entry.take_due_timer() | entry.clear_deadline(Kind::User)
     }
 
-    /// Gives `event` to the handler's [`on_user_event`](Handler::on_user_event), after this callback.
+    /// Gives `event` to the handler's [`on_user_event`](Handler::on_user_event), after this callback
+    /// and before the next batch of messages. The rest of a batch that is being delivered
+    /// comes first, unless the channel is [paused](Self::pause).
     pub fn notify(&mut self, event: impl Any) {
         self.own().notify(Event::User(Box::new(event)));
     }
@@ -292,6 +306,11 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
     /// Returns the channel's codec with its stages, if that is a `P`.
     pub fn codec_mut<P: Pipeline>(&mut self) -> Option<&mut P> {
         (&mut *self.own().conn.pipeline as &mut dyn Any).downcast_mut()
+    }
+
+    /// Returns the channel's handler, if that is an `H` and is not the one whose callback is running.
+    pub fn handler_mut<H: Handler<S>>(&mut self) -> Option<&mut H> {
+        (self.own().conn.handler.as_deref_mut()? as &mut dyn Any).downcast_mut()
     }
 
     /// Replaces the codec and the handler at the end of the turn, as for HTTP turning into WebSocket.

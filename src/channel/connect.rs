@@ -135,7 +135,9 @@ impl<S> Context<S> {
         id: ChannelId<M>,
         resolver: Resolver<ChannelHandle<M, S>>,
     ) {
-        let Ok(handle) = self.channel_by_key(id.key).map(|mut ch| ch.remote()) else { return };
+        let Ok(handle) = self.channel_by_key(id.key).map(|mut ch| ch.channel_handle()) else {
+            return;
+        };
         let Some(mut entry) = self.entry(id.key) else { return };
         let for_cancel = handle.clone();
         if !resolver.on_cancel(move || for_cancel.abort()) {

@@ -61,8 +61,8 @@ struct Common<S: 'static> {
     clock: Clock,
     dirty: VecDeque<Key>,
     notices: VecDeque<(Key, Notice<S>)>,
-    /// The channel whose callback is running.
-    current: Option<Key>,
+    /// The channel whose input is being answered.
+    replying: Option<Key>,
     /// The memory in all channels' output queues, and its limit.
     queued: usize,
     budget: usize,
@@ -94,7 +94,7 @@ impl<S> Channels<S> {
             clock,
             dirty: VecDeque::new(),
             notices: VecDeque::new(),
-            current: None,
+            replying: None,
             queued: 0,
             budget,
             closed: 0,

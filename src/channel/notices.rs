@@ -16,6 +16,8 @@ pub(super) enum Notice<S: 'static> {
     Event(Event),
     /// Decoding may go on, or a drain that was put off may be told.
     Resume,
+    /// The socket was readable while other notices were waiting.
+    Readable,
     /// The offloaded job is back.
     Offloaded(Box<Visit<S>>),
     Move(Departure<S>),
@@ -40,18 +42,29 @@ impl<S> Context<S> {
     ) {
         let Some(entry) = self.entry(key) else { return };
         let Some(mut handler) = entry.conn.handler.take() else { return };
-        entry.common.current = Some(key);
         let outcome = self.guard(handler.name(), |cx| {
             if let Err(error) = f(&mut *handler, cx, state) {
                 cx.handle_error(&mut *handler, state, key, error);
             }
         });
         let Some(mut entry) = self.entry(key) else { return };
-        entry.common.current = None;
         entry.conn.handler = Some(handler);
         if let Err(panic) = outcome {
             entry.fail(panic);
         }
+    }
+
+    /// Like [`call`](Self::call), for an `f` whose writes to the channel are replies to its input.
+    #[inline]
+    pub(super) fn call_for_replies(
+        &mut self,
+        state: &mut S,
+        key: Key,
+        f: impl FnOnce(&mut dyn AnyHandler<S>, &mut Context<S>, &mut S) -> io::Result<()>,
+    ) {
+        self.channels().common.replying = Some(key);
+        self.call(state, key, f);
+        self.channels().common.replying = None;
     }
 
     #[cold]
@@ -109,6 +122,7 @@ impl<S> Context<S> {
                     self.read_channel(state, key, false);
                     self.drain_if_due(state, key);
                 }
+                Notice::Readable => self.read_channel(state, key, true),
                 Notice::Offloaded(visit) => self.finish_offload(state, key, visit),
                 // What is queued under this key must not be left behind.
                 Notice::Move(departure) if entry.conn.notices > 0 => {
@@ -141,7 +155,9 @@ impl<S> Context<S> {
         entry.release();
         entry.set(Flags::OFFLOADING, false);
         match entry.takes_events() {
-            true => self.call(state, key, |handler, cx, state| visit(handler, cx, state)),
+            true => {
+                self.call_for_replies(state, key, |handler, cx, state| visit(handler, cx, state))
+            }
             false => self.discard(visit),
         }
     }

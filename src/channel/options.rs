@@ -96,7 +96,8 @@ impl ChannelOptions {
         self.with(|settings| settings.max_frame = bytes)
     }
 
-    /// Sets whether reading stops while the channel's own replies are over the high water mark.
+    /// Sets whether reading stops while the channel's own replies are over the high water mark. Replies
+    /// are what it writes while its input is being delivered, or as an offloaded job comes back.
     ///
     /// By default it does, except on channels that we connected, so that two ends that both write a
     /// lot cannot stop each other. Turn it off on one end of a socket pair for the same reason.
@@ -150,7 +151,7 @@ impl ChannelOptions {
 
     /// Sets how long TCP stays silent before it probes the peer (default 60 s), so that a peer that
     /// has vanished does not hold its channel for ever. `None` turns that off.
-    pub fn keep_alive(self, idle: impl Into<Option<Duration>>) -> Self {
+    pub fn tcp_keep_alive(self, idle: impl Into<Option<Duration>>) -> Self {
         self.with(|settings| settings.keep_alive = idle.into())
     }
 

@@ -37,7 +37,7 @@ impl<S> Context<S> {
     /// Delivers what was left undecoded, then what can be read, then the end of the input.
     #[inline]
     pub(super) fn read_channel(&mut self, state: &mut S, key: Key, is_readable: bool) {
-        self.call(state, key, |handler, cx, state| {
+        self.call_for_replies(state, key, |handler, cx, state| {
             Pass { cx, state, handler, key, had_message: false }.run(is_readable)
         });
     }

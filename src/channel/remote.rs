@@ -132,11 +132,11 @@ impl<S> Context<S> {
             (mem::take(&mut state.operations), state.in_flight)
         };
         // These are not the channel's replies, even if its own callback is running.
-        let current = self.channels().common.current.take();
+        let replying = self.channels().common.replying.take();
         for operation in operations.drain(..) {
             _ = self.guard("a channel handle's operation", |cx| operation.call(cx, &mut key));
         }
-        self.channels().common.current = current;
+        self.channels().common.replying = replying;
         let backlog = self.entry(key).map_or(0, |entry| entry.conn.backlog());
         mailbox.update(|state| {
             (state.in_flight, state.backlog) = (state.in_flight - weight, backlog);
@@ -157,7 +157,7 @@ impl<S> Context<S> {
 
 impl<M: ?Sized + 'static, S> Channel<'_, M, S> {
     /// Returns a handle by which any thread can write to this channel or close it.
-    pub fn remote(&mut self) -> ChannelHandle<M, S> {
+    pub fn channel_handle(&mut self) -> ChannelHandle<M, S> {
         let (home, entry) = (self.cx.handle().clone(), self.own());
         let (stream, backlog) = (&entry.conn.stream, entry.conn.backlog());
         let is_live = stream.is_live();

@@ -29,8 +29,11 @@ impl<S> Context<S> {
                     entry.set(Flags::BLOCKED, false);
                     _ = entry.transmit();
                 }
-                if ready.contains(Ready::READ) {
-                    self.read_channel(state, key, true);
+                match ready.contains(Ready::READ) {
+                    // New input must not overtake what the handler has yet to be told.
+                    true if entry.conn.notices > 0 => entry.notify(Notice::Readable),
+                    true => self.read_channel(state, key, true),
+                    false => {}
                 }
             }
             Link::Connecting => self.continue_connect(key),

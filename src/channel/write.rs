@@ -147,7 +147,7 @@ impl<S> Entry<'_, S> {
         if self.conn.backlog() > self.conn.stream.options.0.high_mark {
             // The marks count only what the kernel has refused.
             self.transmit()?;
-            let is_reply = self.common.current == Some(self.key);
+            let is_reply = self.common.replying == Some(self.key);
             if is_reply && self.has(Flags::UNWRITABLE) && self.conn.stream.pauses_on_full_replies()
             {
                 self.set(Flags::REPLIES_FULL, true);

@@ -309,3 +309,32 @@ fn a_graceful_shutdown_sends_what_is_queued() {
     assert_eq!((report.channels_drained, report.channels_cut), (1, 0));
     assert_eq!((rig.log.closed(), receive(&peer)), (Finished, b"last".to_vec()));
 }
+
+#[test]
+fn on_open_comes_once_and_first_with_or_without_a_packet() {
+    struct Greeter(Log);
+
+    impl DatagramHandler for Greeter {
+        fn on_open(&mut self, socket: &mut Datagram, _: &mut ()) -> io::Result<()> {
+            self.0.push(Open);
+            socket.send(b"hello")
+        }
+
+        fn on_packet(&mut self, _: &mut Datagram, _: &mut (), packet: Packet) -> io::Result<()> {
+            self.0.push(message(packet.data));
+            Ok(())
+        }
+    }
+
+    for expected in [&[Open][..], &[Open, message("early")]] {
+        let (mut event_loop, log) = (EventLoop::new(()).unwrap(), Log::default());
+        let (ours, peer) = (udp_socket(), udp_socket());
+        ours.connect(peer.local_addr().unwrap()).unwrap();
+        if expected.len() > 1 {
+            peer.send_to(b"early", ours.local_addr().unwrap()).unwrap();
+        }
+        let id = event_loop.register_datagram(ours, Greeter(log.clone())).unwrap();
+        assert_eq!(Rig { event_loop, id, log }.events(expected.len()), expected);
+        assert_eq!(receive(&peer), b"hello");
+    }
+}

@@ -130,3 +130,35 @@ fn crossed_water_marks_are_refused() {
     let result = act(&mut test, id, |ch| ch.set_options(defaults().water_marks(2, 1)));
     assert_eq!(refusal(result), Io(ErrorKind::InvalidInput));
 }
+
+#[test]
+fn a_ping_to_a_stalled_peer_is_no_reply_and_does_not_stop_the_read_timeout() {
+    let options = defaults().water_marks(0, 1).read_timeout(secs(1));
+    let (mut test, id, log) = simulate(options, Raw, |ch, seen| match seen {
+        TimedOut(_) => ch.write(b"ping"),
+        _ => Ok(()),
+    });
+    test.set_window(id, 0);
+    test.advance(secs(3));
+    assert_eq!(log.count(&TimedOut(netloop::Timeout::Read)), 3);
+}
+
+#[test]
+fn a_broadcast_resets_a_slow_reader_and_leaves_a_closing_one_to_finish() {
+    let mut test = TestLoop::new(());
+    let [(slow, slow_log), (closing, closing_log)] = [(); 2].map(|()| {
+        let (id, log) = open(&mut test, defaults().water_marks(0, 1).max_output(4), Raw, passive);
+        test.set_window(id, 0);
+        assert!(act(&mut test, id, |ch| ch.write_or_abort(b"1234") && ch.write_or_abort(b"5678")));
+        (id, log)
+    });
+    act(&mut test, closing, |ch| ch.close());
+    assert_eq!(
+        [slow, closing].map(|id| act(&mut test, id, |ch| ch.write_or_abort(b"9"))),
+        [false; 2]
+    );
+    assert_eq!(slow_log.closed(), Own(Error::OutputFull { limit: 4 }));
+    test.set_window(closing, 99);
+    test.end_input(closing);
+    assert_eq!((test.output(closing), closing_log.closed()), (b"12345678".to_vec(), Finished));
+}

@@ -255,3 +255,31 @@ fn an_id_of_the_old_message_type_is_refused_after_an_upgrade() {
 fn a_test_loop_passes_a_panic_on_to_the_test() {
     simulate(defaults(), Raw, |_, _| panic!("in the handler"));
 }
+
+#[test]
+fn new_input_neither_overtakes_an_event_nor_is_starved_by_a_chain_of_them() {
+    let (ours, mut peer) = unix_pair();
+    let live = Live::adopt(ours, defaults(), Raw, move |ch, seen| {
+        if let &User(number @ ..9) = seen {
+            ch.notify(number + 1);
+        }
+        if *seen == User(0) { peer.write_all(b"a") } else { Ok(()) }
+    });
+    live.handle.notify(0_u32).unwrap();
+    live.log.wait_for(User(9));
+    assert_eq!(live.log.events()[..5], [Open, User(0), User(1), message("a"), User(2)]);
+}
+
+#[test]
+fn a_handler_is_lent_by_its_type_unless_it_is_running() {
+    let (mut test, id, log) = simulate(defaults(), Raw, |ch, _| {
+        assert!(ch.handler_mut::<Probe<Raw>>().is_none());
+        Ok(())
+    });
+    act(&mut test, id, |ch| {
+        assert!(ch.handler_mut::<Echo>().is_none());
+        *ch.handler_mut().unwrap() = log.probe::<Raw>(echo);
+    });
+    test.feed(id, b"a");
+    assert_eq!(test.output(id), b"a");
+}

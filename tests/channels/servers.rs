@@ -189,7 +189,7 @@ fn a_loop_can_bind_a_name() {
 fn a_listener_is_adopted_and_given_back_with_its_backlog() {
     let (group, socket) = (group_of(1), TcpListener::bind(ANY_PORT).unwrap());
     let early = connect(socket.local_addr().unwrap());
-    let adopt = |socket| resolve(Server::new(&group).adopt::<Echo>(socket, |_| (Raw, Echo)));
+    let adopt = |socket| resolve(Server::new(&group).register::<Echo>(socket, |_| (Raw, Echo)));
     let first = adopt(std::os::fd::OwnedFd::from(socket)).unwrap();
     assert_echoes(early, b"a");
     let socket = first.detach().unwrap();
@@ -209,13 +209,13 @@ fn accepted_sockets_have_their_options_and_addresses() {
     const BUFFER: usize = 20_000;
     let reference = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
     reference.set_send_buffer_size(BUFFER).unwrap();
-    let changed = defaults().no_delay(false).keep_alive(None).send_buffer(BUFFER);
+    let changed = defaults().no_delay(false).tcp_keep_alive(None).send_buffer(BUFFER);
     for (options, is_default) in [(defaults(), true), (changed, false)] {
         let (group, (sender, accepted)) = (group_of(1), std::sync::mpsc::channel());
         let (listener, _) =
             serve(Server::new(&group).options(options).backlog(8), move |ch, seen| {
                 if *seen == Open {
-                    sender.send(ch.remote()).unwrap();
+                    sender.send(ch.channel_handle()).unwrap();
                 }
                 Ok(())
             });

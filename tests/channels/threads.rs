@@ -40,7 +40,7 @@ fn writes_through_handles_keep_each_threads_order_and_come_before_the_close() {
 fn the_loops_writes_go_ahead_of_waiting_ones_and_its_close_behind_them() {
     let (mut test, id, _) = simulate(defaults(), Raw, passive);
     act(&mut test, id, |ch| {
-        let handle = ch.remote();
+        let handle = ch.channel_handle();
         handle.write(*b"2").unwrap();
         ch.write(b"1").unwrap();
         ch.close();
@@ -54,7 +54,7 @@ fn a_handle_is_held_to_the_cap_and_told_when_there_is_room() {
     let (mut test, id, log) =
         simulate(defaults().water_marks(0, 100).max_output(5000), Raw, passive);
     test.set_window(id, 0);
-    let handle = act(&mut test, id, |ch| ch.remote());
+    let handle = act(&mut test, id, |ch| ch.channel_handle());
     let accepted = (0..99).take_while(|_| handle.write(vec![0; 1000]).is_ok()).count();
     assert!(accepted == 5 && !handle.is_writable());
     let room = handle.writable();
@@ -68,7 +68,7 @@ fn a_handle_is_held_to_the_cap_and_told_when_there_is_room() {
 #[test]
 fn a_message_that_the_loop_cannot_write_ends_the_stream_with_no_gap() {
     let (mut test, id, log) = simulate(defaults(), Lines::default(), passive);
-    let handle = act(&mut test, id, |ch| ch.remote());
+    let handle = act(&mut test, id, |ch| ch.channel_handle());
     ["a", "b\nb", "c"].into_iter().for_each(|line| handle.write(line.as_bytes()).unwrap());
     test.end_input(id);
     assert_eq!((test.output(id), log.closed()), (b"a\n".to_vec(), Io(ErrorKind::InvalidInput)));
@@ -78,7 +78,7 @@ fn a_message_that_the_loop_cannot_write_ends_the_stream_with_no_gap() {
 fn a_waiting_write_does_not_change_why_the_channel_ended() {
     let (mut test, id, log) = simulate(defaults(), Raw, passive);
     act(&mut test, id, |ch| {
-        ch.remote().write(*b"dropped").unwrap();
+        ch.channel_handle().write(*b"dropped").unwrap();
         ch.abort();
     });
     assert_eq!(log.closed(), Aborted);

@@ -174,7 +174,7 @@ const HIDING_PLACES: [(&str, Hide); 14] = [
         });
     }),
     ("a write through a handle", |cx, bomb| {
-        with_channel(cx, |ch| ch.remote().write(bomb).unwrap())
+        with_channel(cx, |ch| ch.channel_handle().write(bomb).unwrap())
     }),
     ("a shared buffer", |cx, bomb| {
         let put = |output: &mut netloop::Output<'_>| {
@@ -263,7 +263,11 @@ fn leaking_what_a_loop_lends_does_it_no_harm() {
     let leak = group.submit(|cx, _| {
         let id = cx.register(ours, Raw, Echo).unwrap();
         let mut lent = mem::ManuallyDrop::new(cx.channel(id).unwrap());
-        mem::forget((lent.remote().closed(), lent.remote().writable(), lent.remote()));
+        mem::forget((
+            lent.channel_handle().closed(),
+            lent.channel_handle().writable(),
+            lent.channel_handle(),
+        ));
         mem::forget((cx.handle().schedule(NEVER, |_, _| ()), cx.handle().termination()));
     });
     resolve(leak).unwrap();

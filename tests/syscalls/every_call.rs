@@ -122,7 +122,7 @@ fn converse(
 ) -> io::Result<()> {
     let (closes, closed) = mpsc::channel();
     let options =
-        ChannelOptions::new().keep_alive(PATIENCE).send_buffer(1 << 16).receive_buffer(1 << 16);
+        ChannelOptions::new().tcp_keep_alive(PATIENCE).send_buffer(1 << 16).receive_buffer(1 << 16);
     let listener =
         resolve(listen(Server::new(group).options(options.clone()), Probe(ECHO, closes.clone())))?;
     let client = Client::new(group).options(options);
@@ -171,7 +171,9 @@ fn of_a_unix_server_and_client() {
 fn of_an_adopted_listener() {
     fail_each_call(&["setsockopt"], || {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        |group| converse(group, |server, echo| server.adopt(listener, move |_| (Raw, echo.clone())))
+        |group| {
+            converse(group, |server, echo| server.register(listener, move |_| (Raw, echo.clone())))
+        }
     });
 }
 

@@ -204,7 +204,7 @@ pub fn handle_writes(bytes: usize) -> Result {
     serve(move || {
         let requests = requests.clone();
         on_read(Raw, move |ch, _| {
-            requests.send(ch.remote()).map_err(|_| io::ErrorKind::BrokenPipe.into())
+            requests.send(ch.channel_handle()).map_err(|_| io::ErrorKind::BrokenPipe.into())
         })
     })
 }

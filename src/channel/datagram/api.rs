@@ -61,6 +61,12 @@ pub struct Packet<'a> {
 /// ```
 #[allow(unused_variables, reason = "the names are documentation")]
 pub trait DatagramHandler<S: 'static = ()>: 'static {
+    /// The socket is on its loop. This comes once, before anything else. An error goes to
+    /// [`on_error`](Self::on_error).
+    fn on_open(&mut self, socket: &mut Datagram<'_, S>, state: &mut S) -> io::Result<()> {
+        Ok(())
+    }
+
     /// A datagram has arrived. An error goes to [`on_error`](Self::on_error).
     fn on_packet(
         &mut self,
@@ -69,7 +75,7 @@ pub trait DatagramHandler<S: 'static = ()>: 'static {
         packet: Packet<'_>,
     ) -> io::Result<()>;
 
-    /// A datagram could not be sent, or was refused by its peer, or `on_packet` failed. By default
+    /// A datagram could not be sent, or was refused by its peer, or a callback failed. By default
     /// this is logged at the debug level.
     fn on_error(&mut self, socket: &mut Datagram<'_, S>, state: &mut S, error: io::Error) {
         log::debug!("datagram socket: {error}");
@@ -162,6 +168,7 @@ impl<S> Context<S> {
             Endpoint::new(socket, file, *options, Box::new(handler), std::any::type_name::<H>());
         let (channels, selector) = self.channels_and_selector();
         let key = channels.datagrams.insert(endpoint, selector)?;
+        channels.datagrams.change(key, |endpoint| endpoint.owes_open = true);
         Ok(DatagramId { owner: self.id, key })
     }
 

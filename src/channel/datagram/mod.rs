@@ -68,6 +68,7 @@ struct Endpoint<S: 'static> {
     registered: Interest,
     is_paused: bool,
     is_dirty: bool,
+    owes_open: bool,
     owes_drain: bool,
 }
 
@@ -98,6 +99,7 @@ impl<S> Endpoint<S> {
             registered: Interest::READ,
             is_paused: false,
             is_dirty: false,
+            owes_open: false,
             owes_drain: false,
         }
     }
@@ -274,7 +276,18 @@ impl<S> Context<S> {
         }
     }
 
+    fn open_datagram(&mut self, state: &mut S, key: Key) {
+        if self.endpoint(key).is_some_and(|endpoint| std::mem::take(&mut endpoint.owes_open)) {
+            self.call_datagram(key, |handler, socket| {
+                if let Err(error) = handler.on_open(socket, state) {
+                    handler.on_error(socket, state, error);
+                }
+            });
+        }
+    }
+
     pub(super) fn datagram_ready(&mut self, state: &mut S, key: Key, ready: Ready) {
+        self.open_datagram(state, key);
         let Some(interest) = self.endpoint(key).map(|endpoint| endpoint.registered) else { return };
         let ready = ready.for_interest(interest);
         if ready.contains(Ready::WRITE) {
@@ -343,6 +356,7 @@ impl<S> Context<S> {
     pub(super) fn settle_datagrams(&mut self, state: &mut S) {
         for _ in 0..self.channels().datagrams.dirty.len() {
             let Some(key) = self.channels().datagrams.dirty.pop_front() else { break };
+            self.open_datagram(state, key);
             if self.endpoint(key).is_some_and(|endpoint| std::mem::take(&mut endpoint.owes_drain)) {
                 self.call_datagram(key, |handler, socket| handler.on_drain(socket, state));
             }

@@ -186,7 +186,7 @@ impl Handler for Subject {
     fn on_open(&mut self, ch: &mut Channel, _: &mut ()) -> io::Result<()> {
         let mut record = self.record();
         assert!(record.handle.is_none() && record.reason.is_none(), "on_open is not the first");
-        (record.handle, record.home) = (Some(ch.remote()), Some(ch.handle().clone()));
+        (record.handle, record.home) = (Some(ch.channel_handle()), Some(ch.handle().clone()));
         Ok(())
     }
 
