@@ -59,6 +59,8 @@ impl Http {
                 input.take(self.body_left.min(input.bytes().len())).map_or(0, <[u8]>::len);
             return Ok(None);
         }
+        // Empty lines between requests are not the start of one.
+        input.take(input.bytes().iter().take_while(|byte| b"\r\n".contains(byte)).count());
         let bytes = &input.bytes()[..input.bytes().len().min(LONGEST_HEAD)];
         // A head can only end at a line feed, so a dripping client is not parsed again for each byte.
         let is_worth_parsing = self.searched == 0 || bytes[self.searched..].contains(&b'\n');
@@ -71,9 +73,7 @@ impl Http {
                 return Err(HEAD_TOO_LARGE);
             }
             Ok(httparse::Status::Partial) => {
-                // Empty lines between requests are not the start of one.
-                let blank = bytes.iter().take_while(|byte| b"\r\n".contains(byte)).count();
-                self.searched = input.take(blank).map_or(0, |_| bytes.len() - blank);
+                self.searched = bytes.len();
                 return Ok(None);
             }
             Err(httparse::Error::TooManyHeaders) => return Err(HEAD_TOO_LARGE),
