@@ -409,3 +409,9 @@ pub fn unix_pair() -> (UnixStream, UnixStream) {
 pub fn has_ipv6() -> bool {
     TcpListener::bind("[::1]:0").is_ok()
 }
+
+/// It may take a moment: a child that another test has forked holds the socket until its `exec`.
+#[track_caller]
+pub fn assert_port_is_freed(listener: &Listener) {
+    wait_until("the port is free", || TcpListener::bind(address_of(listener)).is_ok());
+}

@@ -48,7 +48,7 @@ fn a_listener_on_each_loop_serves_on_all_of_them_and_closes_as_one() {
     let (listener, _) = serve(Server::new(&group).per_loop(), say_loop);
     assert_eq!(HashSet::<u8>::from_iter(loops_of(&listener, 64)).len(), 2);
     resolve(listener.close()).unwrap();
-    TcpListener::bind(address_of(&listener)).unwrap();
+    assert_port_is_freed(&listener);
 }
 
 #[test]
@@ -59,7 +59,7 @@ fn closing_one_listener_frees_its_port_and_leaves_the_rest() {
     assert_echoes(&client, b"a");
     resolve(first.close()).unwrap();
     resolve(first.close()).unwrap();
-    TcpListener::bind(address_of(&first)).unwrap();
+    assert_port_is_freed(&first);
     assert_echoes(&client, b"b");
     assert_echoes(connect(address_of(&second)), b"c");
 }

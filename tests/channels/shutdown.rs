@@ -1,7 +1,6 @@
 //! What the end of a loop does to its channels, and what it reports.
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::TcpListener;
 
 use netloop::codec::{Lines, Raw};
 use netloop::{EventLoopGroup, Server, ShutdownReport};
@@ -26,7 +25,7 @@ fn a_graceful_shutdown_stops_accepting_and_counts_the_channels_of_all_loops() {
     clients.into_iter().for_each(|client| assert_eq!(read_to_end(client), b""));
     assert_eq!(drained_and_cut(resolve(report)), (4, 0));
     assert_eq!((log.count(&Drain), log.count(&Closed(Finished))), (4, 4));
-    wait_until("the port is free", || TcpListener::bind(address_of(&listener)).is_ok());
+    assert_port_is_freed(&listener);
 }
 
 #[test]
