@@ -7,6 +7,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::time::Duration;
 
 use super::clock::Time;
 use crate::table::{Key, Table};
@@ -16,6 +17,10 @@ const SLACK: usize = 1024;
 
 /// The most stale tickets that one look at the top clears.
 const CLEARED_PER_LOOK: usize = 4096;
+
+/// How near a postponed timer's old ticket must be to get reissued. Reissuing sooner would do that
+/// work for every postponement; this costs an idle loop at most one needless turn in each such span.
+const HORIZON: Duration = Duration::from_millis(250);
 
 /// A place in the order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -104,14 +109,16 @@ impl<T> TimerStore<T> {
         self.tickets.peek().map_or(Time::NEVER, |Reverse((place, _))| place.deadline)
     }
 
-    /// The first deadline; or an earlier time, if very many stale tickets are in the way.
-    pub(super) fn earliest(&mut self) -> Time {
-        self.clear_top();
+    /// The first deadline, if that is within `HORIZON` of `now`. Otherwise, or if very many stale
+    /// tickets are in the way, it may be an earlier time.
+    pub(super) fn earliest(&mut self, now: Time) -> Time {
+        self.clear_top(now + HORIZON);
         self.earliest_bound()
     }
 
-    /// Returns the top ticket once it stands exactly for its timer.
-    fn clear_top(&mut self) -> Option<(Place, Key)> {
+    /// Returns the top ticket once it stands exactly for its timer. One past `horizon` whose timer
+    /// has been put off is left alone.
+    fn clear_top(&mut self, horizon: Time) -> Option<(Place, Key)> {
         if self.tickets.len() > 4 * self.timers.len() + SLACK {
             self.sweep();
         }
@@ -120,6 +127,7 @@ impl<T> TimerStore<T> {
             let Reverse((ticket, key)) = *top;
             match self.timers.get_mut(key).filter(|timer| timer.ticket == Some(ticket)) {
                 Some(timer) if timer.place == ticket => return Some((ticket, key)),
+                Some(_) if ticket.deadline > horizon => return None,
                 Some(timer) => {
                     timer.ticket = Some(timer.place);
                     *top = Reverse((timer.place, key));
@@ -138,7 +146,8 @@ impl<T> TimerStore<T> {
     /// Returns the round's next timer and its deadline. The timer stays in the store, unscheduled,
     /// until it is reset or removed.
     pub(super) fn pop_due(&mut self) -> Option<(Key, Time, &mut T)> {
-        let (place, key) = self.clear_top().filter(|&(place, _)| place <= self.round)?;
+        let (place, key) =
+            self.clear_top(self.round.deadline).filter(|&(place, _)| place <= self.round)?;
         self.tickets.pop();
         let timer = self.timers.get_mut(key)?;
         timer.ticket = None;
@@ -196,7 +205,7 @@ mod tests {
                     _ => {
                         list.sort_by_key(|&(deadline, _)| deadline);
                         let first = list.first().map_or(Time::NEVER, |&(deadline, _)| deadline);
-                        assert_eq!(store.earliest(), first, "seed {seed}");
+                        assert_eq!(store.earliest(now), first, "seed {seed}");
                         now.0 += random.u64(0..100);
                         store.begin_round(now);
                         let mut fired = Vec::new();

@@ -121,7 +121,10 @@ impl<S> Context<S> {
     }
 
     pub(crate) fn next_deadline(&mut self) -> Time {
-        self.timers.earliest().min(self.shutdown_deadline()).min(self.mend_selector())
+        self.timers
+            .earliest(self.turn_began)
+            .min(self.shutdown_deadline())
+            .min(self.mend_selector())
     }
 
     /// Tells producers that the loop sleeps until `deadline`. Returns `false`, staying awake, if a
