@@ -5,6 +5,7 @@ use std::io;
 use std::sync::atomic::AtomicU8;
 use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
+use std::time::Duration;
 
 use crossbeam_queue::SegQueue;
 use crossbeam_utils::{Backoff, CachePadded};
@@ -32,6 +33,8 @@ pub(crate) type Starter = Box<dyn FnMut() -> io::Result<()> + Send>;
 pub(crate) trait Parent: Any + Send + Sync {
     /// One loop cannot go on, so none may.
     fn fail(&self, cause: &io::Error);
+
+    fn shutdown(&self, quiet: Duration, timeout: Duration);
 }
 
 pub(super) struct Shared<S: 'static> {

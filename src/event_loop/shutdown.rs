@@ -64,8 +64,10 @@ impl<S> Context<S> {
         if self.ending.is_closed() { Err(Error::ShutDown.into()) } else { Ok(()) }
     }
 
+    /// Returns `false` once a shutdown has begun on this loop: the time to finish what is under way,
+    /// and to take on nothing new.
     #[inline]
-    pub(crate) fn is_serving(&self) -> bool {
+    pub fn is_serving(&self) -> bool {
         matches!(self.ending.stage, Stage::Serving)
     }
 

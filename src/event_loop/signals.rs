@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 
 use super::{Context, Next, WatchId};
 use crate::error::Describe;
@@ -19,6 +20,22 @@ impl AsFd for SignalWatch {
 }
 
 impl<S> Context<S> {
+    /// Makes `SIGTERM` and `SIGINT` shut this loop down gracefully, with its group if it has one, and
+    /// with `timeout` to drain. A second signal cuts the drain short.
+    pub fn shutdown_on_signals(&mut self, timeout: Duration) -> io::Result<()> {
+        /// Lets work that is passing between loops land before any of them ends.
+        const QUIET: Duration = Duration::from_millis(50);
+        let on_signal = move |cx: &mut Context<S>, _: &mut S| {
+            let timeout = if cx.is_serving() { timeout } else { Duration::ZERO };
+            match cx.handle.parent() {
+                Some(group) => group.shutdown(QUIET, timeout),
+                None => _ = cx.handle.shutdown_gracefully(Duration::ZERO, timeout),
+            }
+        };
+        self.watch_signal(Signal::Terminate, on_signal)?;
+        self.watch_signal(Signal::Interrupt, on_signal).map(drop)
+    }
+
     /// Calls `handler` on this loop after `signal` arrives. Several arrivals may merge into one call.
     ///
     /// No thread needs a signal mask, and handlers that were installed earlier are still called.

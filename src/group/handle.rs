@@ -11,9 +11,7 @@ use super::{Chooser, Loops};
 use crate::error::duplicate;
 use crate::event_loop::{Latch, Parent};
 use crate::sync::{Mutex, lock};
-use crate::{
-    Context, LoopHandle, Promise, Rejected, Scheduled, ShutdownReport, Signal, Status, Task,
-};
+use crate::{Context, LoopHandle, Promise, Rejected, Scheduled, ShutdownReport, Status, Task};
 
 struct Inner<S: 'static> {
     loops: Vec<LoopHandle<S>>,
@@ -25,7 +23,11 @@ struct Inner<S: 'static> {
 impl<S> Parent for Inner<S> {
     fn fail(&self, cause: &io::Error) {
         lock(&self.failure).get_or_insert_with(|| duplicate(cause));
-        self.loops.iter().for_each(|each| _ = each.shutdown_now());
+        self.shutdown(Duration::ZERO, Duration::ZERO);
+    }
+
+    fn shutdown(&self, quiet: Duration, timeout: Duration) {
+        self.loops.iter().for_each(|each| _ = each.shutdown_gracefully(quiet, timeout));
     }
 }
 
@@ -138,7 +140,7 @@ impl<S> GroupHandle<S> {
         quiet: Duration,
         timeout: Duration,
     ) -> Promise<ShutdownReport> {
-        self.loops().iter().for_each(|each| _ = each.shutdown_gracefully(quiet, timeout));
+        self.0.shutdown(quiet, timeout);
         self.termination()
     }
 
@@ -147,24 +149,13 @@ impl<S> GroupHandle<S> {
         self.shutdown_gracefully(Duration::ZERO, Duration::ZERO)
     }
 
-    /// Makes `SIGTERM` and `SIGINT` shut the group down gracefully, with `timeout` to drain. A second
-    /// signal cuts the drain short.
+    /// [`Context::shutdown_on_signals`] on the first loop, which stops them all.
     ///
     /// # Errors
     ///
-    /// The first loop cannot start or is out of descriptors, or the caller is a loop's thread.
+    /// That loop cannot start or is out of descriptors, or the caller is a loop's thread.
     pub fn shutdown_on_signals(&self, timeout: Duration) -> io::Result<()> {
-        /// Lets work that is passing between loops land before any of them ends.
-        const QUIET: Duration = Duration::from_millis(50);
-        let on_signal = move |cx: &mut Context<S>, _: &mut S| {
-            let timeout = if cx.is_serving() { timeout } else { Duration::ZERO };
-            _ = cx.group().map(|group| group.shutdown_gracefully(QUIET, timeout));
-        };
-        let watch = move |cx: &mut Context<S>, _: &mut S| {
-            cx.watch_signal(Signal::Terminate, on_signal)?;
-            cx.watch_signal(Signal::Interrupt, on_signal).map(drop)
-        };
-        self[0].submit(watch).wait()?
+        self[0].submit(move |cx, _| cx.shutdown_on_signals(timeout)).wait()?
     }
 
     /// Returns a promise of the end of the last loop.

@@ -167,6 +167,29 @@ fn a_signal_reaches_every_loop_that_watches_it() {
 }
 
 #[test]
+fn a_signal_can_end_a_lone_loop() {
+    in_own_process(|| {
+        let mut event_loop = EventLoop::new(()).unwrap();
+        event_loop.shutdown_on_signals(PATIENCE).unwrap();
+        raise(SIGTERM).unwrap();
+        assert!(event_loop.is_serving() && event_loop.run().is_ok() && !event_loop.is_serving());
+    });
+}
+
+#[test]
+fn a_second_signal_cuts_the_drain_short() {
+    in_own_process(|| {
+        let group = group_of(1);
+        group.shutdown_on_signals(10 * PATIENCE).unwrap();
+        resolve(group.submit(|cx, _| requeue_for_ever(cx))).unwrap();
+        raise(SIGINT).unwrap();
+        wait_until("it drains", || !resolve(group.submit(|cx, _| cx.is_serving())).unwrap());
+        raise(SIGINT).unwrap();
+        assert!(group.await_termination(PATIENCE).unwrap());
+    });
+}
+
+#[test]
 fn sigterm_and_sigint_drain_the_group() {
     in_own_process(|| {
         for signal in [SIGTERM, SIGINT] {

@@ -106,6 +106,7 @@ fn signals_that_interrupt_the_wait_do_not_move_a_timer() {
         let (start, this_thread, done) =
             (Instant::now(), nix::sys::pthread::pthread_self(), AtomicBool::new(false));
         event_loop.schedule(ms(200), move |_, fired| *fired = Some(start.elapsed()));
+        #[allow(clippy::unnecessary_cast, reason = "the type differs between systems")]
         let this_thread = this_thread as usize;
         thread::scope(|scope| {
             scope.spawn(|| {
