@@ -84,6 +84,19 @@ impl<T> Table<T> {
             .map(|(slot, &(generation, ref value))| (Key { slot: slot as u32, generation }, value))
     }
 
+    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = (Key, &mut T)> {
+        let key = |slot: usize, generation| Key { slot: slot as u32, generation };
+        self.slots
+            .iter_mut()
+            .map(move |(slot, (generation, value))| (key(slot, *generation), value))
+    }
+
+    /// At least the number of slots, used or free.
+    #[inline]
+    pub(crate) fn slots(&self) -> usize {
+        self.slots.capacity()
+    }
+
     /// A list, so that the caller can change the table while going through it.
     pub(crate) fn keys(&self) -> Vec<Key> {
         self.iter().map(|(key, _)| key).collect()

@@ -93,7 +93,7 @@ impl<S> Context<S> {
     }
 
     /// Runs user code, which the logs know as `culprit`. A panic is reported and becomes the error.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn guard<R>(
         &mut self,
         culprit: impl fmt::Display,

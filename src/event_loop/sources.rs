@@ -208,18 +208,30 @@ impl<S> Context<S> {
         }
         let Some(mut handler) = source.handler.take() else { return };
         source.armed = source.trigger != Trigger::OneShot;
-        let origin = source.origin;
-        let next = self.guard(origin, |cx| handler(ready, cx, state));
+        let (origin, mut change) = (source.origin, None);
+        // The usual answer stays inside the guard: copying a result out would double the cost.
+        let survived = self.guard(origin, |cx| match handler(ready, cx, state) {
+            Ok(Next::Keep) => {}
+            other => change = Some(other),
+        });
         match self.sources.get_mut(key) {
             Some(source) => source.handler = Some(handler),
             None => self.discard(handler),
         }
-        let outcome = match next {
-            Ok(Ok(Next::Keep)) => return,
-            Ok(Ok(Next::Watch(interest))) => self.rewatch(key, interest),
-            Ok(Ok(Next::Close)) | Err(_) => return self.close_source(key),
-            Ok(Err(error)) if is_try_again(&error) => return,
-            Ok(Err(error)) => Err(error),
+        if survived.is_err() {
+            self.close_source(key);
+        } else if let Some(change) = change {
+            self.change_source(key, change);
+        }
+    }
+
+    fn change_source(&mut self, key: Key, change: io::Result<Next>) {
+        let outcome = match change {
+            Ok(Next::Keep) => Ok(()),
+            Ok(Next::Watch(interest)) => self.rewatch(key, interest),
+            Ok(Next::Close) => return self.close_source(key),
+            Err(error) if is_try_again(&error) => Ok(()),
+            Err(error) => Err(error),
         };
         if let Err(error) = outcome {
             self.fail_source(key, &error);

@@ -3,7 +3,7 @@
 //! A binary heap of tickets points into a table of timers. Cancelling, and moving a timer later,
 //! touch only the table; the ticket left behind is thrown away or reissued when it reaches the top,
 //! or in a sweep once most tickets are stale. So both take constant time, and memory stays within a
-//! fixed multiple of the timers that are pending.
+//! fixed multiple of the table's.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -90,17 +90,25 @@ impl<T> TimerStore<T> {
     #[inline]
     fn issue(&mut self, place: Place, key: Key) {
         self.tickets.push(Reverse((place, key)));
-        if self.tickets.len() > 2 * self.timers.len() + SLACK {
+        // By slots and not by timers, because a sweep passes over the free ones too.
+        if self.tickets.len() > 2 * self.timers.slots() + SLACK {
             self.sweep();
         }
     }
 
+    /// Issues every ticket afresh. Going through the table in order is several times faster than
+    /// looking up each old ticket's timer.
     #[cold]
     fn sweep(&mut self) {
-        let timers = &self.timers;
-        self.tickets.retain(|&Reverse((place, key))| {
-            timers.get(key).is_some_and(|timer| timer.ticket == Some(place))
-        });
+        let mut tickets = std::mem::take(&mut self.tickets).into_vec();
+        tickets.clear();
+        for (key, timer) in self.timers.iter_mut() {
+            if let Some(ticket) = &mut timer.ticket {
+                *ticket = timer.place;
+                tickets.push(Reverse((timer.place, key)));
+            }
+        }
+        self.tickets = tickets.into();
     }
 
     /// No timer is due before this, though none may be due at it.
@@ -119,7 +127,8 @@ impl<T> TimerStore<T> {
     /// Returns the top ticket once it stands exactly for its timer. One past `horizon` whose timer
     /// has been put off is left alone.
     fn clear_top(&mut self, horizon: Time) -> Option<(Place, Key)> {
-        if self.tickets.len() > 4 * self.timers.len() + SLACK {
+        // After a mass cancellation, one sweep is cheaper than popping them all.
+        if self.tickets.len() > 4 * self.timers.len() + self.timers.slots() / 4 + SLACK {
             self.sweep();
         }
         for _ in 0..CLEARED_PER_LOOK {
@@ -231,7 +240,10 @@ mod tests {
             let key = store.insert(Time(1000), ());
             store.remove(key);
             store.reset(moved, Time(1_000_000 - step));
-            assert!(store.tickets.len() <= 2 * 3 + SLACK);
+            assert!(
+                store.tickets.len() <= 2 * store.timers.slots() + SLACK
+                    && store.timers.slots() < 10
+            );
         }
         store.begin_round(Time(1));
         assert_eq!(store.pop_due().map(|(key, ..)| key), Some(early));
