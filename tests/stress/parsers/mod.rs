@@ -50,3 +50,9 @@ fn the_codecs_read_the_same_however_they_are_split() {
     let sample = b"\0\0\0\x05one\r\n\x04\0\0\0two\r\r\n\n\x02a longer line than most\r\n";
     mutate(check_codecs, sample, &["\r", "\n", "\r\r\n", "\0", "\0\0\0\0\0\0\0\x09", "\x01"]);
 }
+
+#[test]
+fn http_skips_a_stray_return_between_requests_even_within_one_read() {
+    assert_eq!(check_http(b"\r\r\n", 0), ["finished"]);
+    assert_eq!(check_http(b"\r\r\nGET / HTTP/1.1\r\n\r\n", 0).len(), 2);
+}
