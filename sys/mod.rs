@@ -19,6 +19,7 @@
 //! fast call, the wrapper answers `Unsupported` or does the same job the slow way.
 
 pub(crate) mod ancillary;
+mod any_box;
 pub(crate) mod datagram;
 mod inline_fn;
 mod ready;
@@ -40,16 +41,19 @@ use std::os::fd::BorrowedFd;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
+pub(crate) use any_box::AnyBox;
 pub use backend::SystemSelector;
 pub(crate) use inline_fn::{InlineFn, SendFn};
 pub use ready::{Interest, Ready, ReadyKeys, Trigger};
 pub use selector::{Selector, Wait};
 
 /// Turns the -1 of a failed call into its error.
+#[inline(always)]
 fn check<T: TryInto<usize>>(returned: T) -> io::Result<usize> {
     returned.try_into().map_err(|_| io::Error::last_os_error())
 }
 
+#[inline(always)]
 fn retry_interrupted<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     loop {
         match call() {

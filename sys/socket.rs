@@ -1,4 +1,8 @@
 //! Making, accepting, connecting and using stream sockets.
+//!
+//! The whole way from a turn down to [`receive`] and [`send`] is `inline(always)`. A system call
+//! costs the processor its record of return addresses, so each frame that is live across one ends in
+//! a misprediction.
 
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, AsRawFd};
@@ -103,30 +107,35 @@ pub(crate) fn connect(socket: &Socket, address: &SockAddr) -> io::Result<Connect
 
 /// Returns whether the socket is connected yet, or why it never will be.
 pub(crate) fn connect_result(socket: &Socket) -> io::Result<bool> {
-    if let Some(error) = socket.take_error()? {
-        return Err(error);
-    }
-    match socket.peer_addr() {
-        Ok(_) => Ok(true),
-        Err(error) if error.raw_os_error() == Some(libc::ENOTCONN) => Ok(false),
-        Err(error) => Err(error),
+    let Err(error) = socket.peer_addr() else { return Ok(true) };
+    match socket.take_error()? {
+        Some(cause) => Err(cause),
+        None if error.raw_os_error() == Some(libc::ENOTCONN) => Ok(false),
+        None => Err(error),
     }
 }
 
 /// Appends up to `max` received bytes to `buffer`, which grows only if it lacks the room.
-#[inline]
+#[inline(always)]
 pub(crate) fn receive(socket: &Socket, buffer: &mut Vec<u8>, max: usize) -> io::Result<usize> {
     buffer.reserve(max);
-    let count = retry_interrupted(|| socket.recv(&mut buffer.spare_capacity_mut()[..max]))?;
+    let room = &mut buffer.spare_capacity_mut()[..max];
+    let count = retry_interrupted(|| {
+        // SAFETY: `room` is writable for its length.
+        check(unsafe { libc::recv(socket.as_raw_fd(), room.as_mut_ptr().cast(), room.len(), 0) })
+    })?;
     // SAFETY: the kernel has written `count` bytes, at most `max`, at the start of the spare room.
     unsafe { buffer.set_len(buffer.len() + count) };
     Ok(count)
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn send(socket: &Socket, parts: &[IoSlice<'_>]) -> io::Result<usize> {
     retry_interrupted(|| match parts {
-        [only] => socket.send_with_flags(only, libc::MSG_NOSIGNAL),
+        // SAFETY: `only` is readable for its length.
+        [only] => check(unsafe {
+            libc::send(socket.as_raw_fd(), only.as_ptr().cast(), only.len(), libc::MSG_NOSIGNAL)
+        }),
         parts => socket.send_vectored_with_flags(parts, libc::MSG_NOSIGNAL),
     })
 }

@@ -33,7 +33,7 @@ impl<S> From<Event> for Notice<S> {
 impl<S> Context<S> {
     /// Runs `f` with the channel's handler lifted out. Its error closes the channel; its panic
     /// aborts it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn call(
         &mut self,
         state: &mut S,
@@ -42,11 +42,15 @@ impl<S> Context<S> {
     ) {
         let Some(entry) = self.entry(key) else { return };
         let Some(mut handler) = entry.conn.handler.take() else { return };
-        let outcome = self.guard(handler.name(), |cx| {
-            if let Err(error) = f(&mut *handler, cx, state) {
-                cx.handle_error(&mut *handler, state, key, error);
-            }
-        });
+        let outcome = self.guard(
+            handler.name(),
+            #[inline(always)]
+            |cx| {
+                if let Err(error) = f(&mut *handler, cx, state) {
+                    cx.handle_error(&mut *handler, state, key, error);
+                }
+            },
+        );
         let Some(mut entry) = self.entry(key) else { return };
         entry.conn.handler = Some(handler);
         if let Err(panic) = outcome {
@@ -55,7 +59,7 @@ impl<S> Context<S> {
     }
 
     /// Like [`call`](Self::call), for an `f` whose writes to the channel are replies to its input.
-    #[inline]
+    #[inline(always)]
     pub(super) fn call_for_replies(
         &mut self,
         state: &mut S,

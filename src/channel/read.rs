@@ -35,11 +35,16 @@ struct Pass<'a, S: 'static> {
 
 impl<S> Context<S> {
     /// Delivers what was left undecoded, then what can be read, then the end of the input.
-    #[inline]
+    #[inline(always)]
     pub(super) fn read_channel(&mut self, state: &mut S, key: Key, is_readable: bool) {
-        self.call_for_replies(state, key, |handler, cx, state| {
-            Pass { cx, state, handler, key, had_message: false }.run(is_readable)
-        });
+        self.call_for_replies(
+            state,
+            key,
+            #[inline(always)]
+            |handler, cx, state| {
+                Pass { cx, state, handler, key, had_message: false }.run(is_readable)
+            },
+        );
     }
 }
 
@@ -49,7 +54,7 @@ impl<S> Pass<'_, S> {
         self.cx.entry(self.key).expect("a channel is not removed while its handler is lifted")
     }
 
-    #[inline]
+    #[inline(always)]
     fn run(&mut self, is_readable: bool) -> io::Result<()> {
         if self.entry().has(Flags::UNDECODED) {
             self.decode_kept(false)?;
@@ -67,7 +72,7 @@ impl<S> Pass<'_, S> {
     }
 
     /// Returns whether there may be more to read.
-    #[inline]
+    #[inline(always)]
     fn read_once(&mut self) -> io::Result<bool> {
         let entry = self.entry();
         if !entry.conn.stream.wants_bytes(Flags::empty()) {
@@ -158,7 +163,7 @@ impl<S> Pass<'_, S> {
 
 impl<S> Entry<'_, S> {
     /// Reads once, and appends what that stands for to `buffer`. Returns the number of bytes read.
-    #[inline]
+    #[inline(always)]
     fn receive(&mut self, buffer: &mut Inbound) -> usize {
         let has_layers = self.conn.layers().is_some();
         let common = &mut *self.common;

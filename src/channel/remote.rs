@@ -123,17 +123,19 @@ impl<S> Context<S> {
 
     fn empty_mailbox(&mut self, mut key: Key) {
         let Some(mailbox) = self.mailbox(key) else { return };
-        let (mut operations, weight) = {
+        let (operations, weight) = {
             let mut state = lock(&mailbox.state);
             // An operation that closes the channel comes back here; the rest must not overtake.
             if state.operations.is_empty() || mem::replace(&mut state.is_emptying, true) {
                 return;
             }
-            (mem::take(&mut state.operations), state.in_flight)
+            // A batch like this one should not make its writer grow the list step by step.
+            let next = Vec::with_capacity(state.operations.len());
+            (mem::replace(&mut state.operations, next), state.in_flight)
         };
         // These are not the channel's replies, even if its own callback is running.
         let replying = self.channels().common.replying.take();
-        for operation in operations.drain(..) {
+        for operation in operations {
             _ = self.guard("a channel handle's operation", |cx| operation.call(cx, &mut key));
         }
         self.channels().common.replying = replying;
@@ -141,8 +143,8 @@ impl<S> Context<S> {
         mailbox.update(|state| {
             (state.in_flight, state.backlog) = (state.in_flight - weight, backlog);
             state.is_emptying = false;
-            if state.operations.capacity() == 0 && operations.capacity() <= KEPT_OPERATIONS {
-                state.operations = operations;
+            if state.operations.is_empty() {
+                state.operations.shrink_to(KEPT_OPERATIONS);
             }
         });
     }

@@ -17,7 +17,7 @@ use crate::wire::Transport;
 use crate::{CloseReason, Context, Error, Event};
 
 impl<S> Context<S> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn stream_ready(&mut self, state: &mut S, key: Key, ready: Ready) {
         let Some(mut entry) = self.entry(key) else { return };
         let Some(interest) = entry.conn.registered else { return };
@@ -41,7 +41,7 @@ impl<S> Context<S> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn settle(&mut self, key: Key) {
         let (channels, selector) = self.channels_and_selector();
         let Some(mut entry) = channels.entry(key) else { return };
@@ -173,7 +173,7 @@ impl<S> Context<S> {
 }
 
 impl<S> Entry<'_, S> {
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self, selector: &mut dyn Selector) {
         if self.has(Flags::RESHAPING) {
             self.reshape();

@@ -174,12 +174,15 @@ impl<S> Entry<'_, S> {
     }
 
     /// Sends what the socket will take. On failure the channel has failed, and the error says why.
-    #[inline]
+    #[inline(always)]
     pub(super) fn transmit(&mut self) -> io::Result<()> {
         if self.conn.stream.link == Link::Up && !self.has(Flags::BLOCKED) {
             let mut sent = 0;
             // Layers, and the owners of shared buffers, are user code.
-            let flushed = unwind::catch(|| self.flush_queues(&mut sent));
+            let flushed = unwind::catch(
+                #[inline(always)]
+                || self.flush_queues(&mut sent),
+            );
             if !self.common.marks.is_empty() {
                 self.announce_marks();
             }
@@ -196,18 +199,21 @@ impl<S> Entry<'_, S> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn flush_queues(&mut self, sent: &mut usize) -> io::Result<Progress> {
         let (stream, common) = (&mut self.conn.stream, &mut *self.common);
-        let mut send =
-            |queue: &mut Outbound| queue.flush(&stream.transport, sent, &mut common.marks);
+        let (transport, marks) = (&stream.transport, &mut common.marks);
         match self.conn.extras.as_mut().and_then(|extras| extras.luggage.layers.as_mut()) {
             Some(layers) => {
                 let finishing = stream.writing == Writing::Finishing
                     && !stream.flags.contains(Flags::CUT_SHORT);
+                let send = |queue: &mut Outbound| queue.flush(transport, sent, marks);
                 layers.flush(&mut stream.output, finishing, &mut common.outbound, send)
             }
-            None => stream.output.as_deref_mut().map_or(Ok(Progress::Done), &mut send),
+            None => match &mut stream.output {
+                Some(queue) => queue.flush(transport, sent, marks),
+                None => Ok(Progress::Done),
+            },
         }
     }
 

@@ -100,7 +100,10 @@ impl<S> Context<S> {
         f: impl FnOnce(&mut Self) -> R,
     ) -> io::Result<R> {
         let began = self.slow_callback.map(|_| self.clock.now());
-        let result = unwind::catch(|| f(self));
+        let result = unwind::catch(
+            #[inline(always)]
+            || f(self),
+        );
         if let Some(began) = began {
             self.warn_if_slow(&culprit, began);
         }

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::io;
 
 use super::Context;
-use crate::sys::{Ready, Selector};
+use crate::sys::{AnyBox, Ready, Selector};
 use crate::table::Key;
 
 /// The layer's behaviour. Its data stays in the [`Context`], so that callbacks can reach it.
@@ -36,17 +36,17 @@ pub(crate) trait Hooks<S> {
 
 /// Empty until something uses the layer.
 pub(crate) struct Upper<S: 'static> {
-    data: Box<dyn Any>,
+    data: AnyBox,
     pub(super) hooks: Option<&'static dyn Hooks<S>>,
 }
 
 impl<S> Upper<S> {
     pub(super) fn empty() -> Self {
-        Upper { data: Box::new(()), hooks: None }
+        Upper { data: AnyBox::new(()), hooks: None }
     }
 
     pub(crate) fn install(&mut self, data: impl Any, hooks: &'static dyn Hooks<S>) {
-        *self = Upper { data: Box::new(data), hooks: Some(hooks) };
+        *self = Upper { data: AnyBox::new(data), hooks: Some(hooks) };
     }
 
     #[inline]
@@ -56,11 +56,11 @@ impl<S> Upper<S> {
 
     #[inline]
     pub(crate) fn get<T: Any>(&self) -> Option<&T> {
-        self.data.downcast_ref()
+        self.data.get()
     }
 
     #[inline]
     pub(crate) fn get_mut<T: Any>(&mut self) -> Option<&mut T> {
-        self.data.downcast_mut()
+        self.data.get_mut()
     }
 }

@@ -114,13 +114,13 @@ impl ThreadFactory for Threads {
                 unwind::catch_and_log("on_stop", on_stop);
             }
         })?;
-        match outcome.recv() {
-            Ok(Err(error)) => {
-                _ = thread.join();
-                Err(error)
-            }
-            _ => Ok(thread),
+        // Waiting for the answer costs a sleep, so do that only if the set-up can fail.
+        let can_fail = !self.cores.is_empty() || self.nice.is_some() || self.on_start.is_some();
+        if can_fail && let Ok(Err(error)) = outcome.recv() {
+            _ = thread.join();
+            return Err(error);
         }
+        Ok(thread)
     }
 
     fn name(&self, index: usize) -> String {

@@ -1,7 +1,7 @@
 //! A stand-in for a socket, with the test holding the other end.
 
 use std::collections::VecDeque;
-use std::io::{self, IoSlice};
+use std::io::{self, IoSlice, Read};
 
 use crate::sys::{Interest, Ready};
 
@@ -51,8 +51,7 @@ impl MemoryPipe {
         if count == 0 && !self.input_ended {
             return Err(io::ErrorKind::WouldBlock.into());
         }
-        buffer.extend(self.input.drain(..count));
-        Ok(count)
+        (&mut self.input).take(count as u64).read_to_end(buffer)
     }
 
     pub(super) fn send(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {

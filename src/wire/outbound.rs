@@ -249,7 +249,7 @@ impl Outbound {
 
     /// Sends what the transport will take. Adds the bytes sent to `sent`, and the marks that were
     /// passed to `marks`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn flush(
         &mut self,
         transport: &Transport,
@@ -288,7 +288,7 @@ impl Outbound {
     }
 
     /// This and the next two return the bytes sent, and whether the socket is now full.
-    #[inline]
+    #[inline(always)]
     fn send_tail(&mut self, transport: &Transport) -> io::Result<(usize, bool)> {
         let count = transport.send(&[IoSlice::new(&self.tail)])?;
         if count == self.tail.len() {

@@ -68,6 +68,7 @@ impl<'a> Output<'a> {
         }
     }
 
+    #[inline(always)]
     fn send_directly<const N: usize>(&mut self, parts: [&[u8]; N], len: usize) -> usize {
         let may = N <= 16
             && len <= MAX_TRANSFER_BYTES

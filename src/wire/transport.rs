@@ -49,7 +49,7 @@ impl Transport {
     }
 
     /// Appends up to `max` bytes to `buffer`, and the descriptors that came with them to `fds`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn receive(
         &self,
         buffer: &mut Vec<u8>,
@@ -66,7 +66,7 @@ impl Transport {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn send(&self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         match self {
             Transport::Socket(socket, _) => socket::send(socket, parts),
