@@ -13,22 +13,46 @@ use super::{Channel, ChannelId, ChannelOptions};
 use crate::error::describe;
 use crate::event_loop::{Latch, Resolver};
 use crate::sync::{Mutex, lock};
-use crate::sys::SendFn;
 use crate::table::Key;
 use crate::{CloseReason, Context, Error, Event, LoopHandle, Promise, Rejected};
 
-type Operation<S> = SendFn<Context<S>, Key>;
+/// Something that a handle has asked of its channel.
+trait Operation<S>: Any + Send {
+    fn run(self: Box<Self>, cx: &mut Context<S>, key: Key);
+}
+
+impl<S: 'static, F: FnOnce(&mut Context<S>, Key) + Send + 'static> Operation<S> for F {
+    fn run(self: Box<Self>, cx: &mut Context<S>, key: Key) {
+        self(cx, key);
+    }
+}
+
+/// Consecutive writes of one type, which so share an allocation.
+struct Writes<T, M: ?Sized>(Vec<T>, PhantomData<fn(&M)>);
+
+impl<S: 'static, M: ?Sized + 'static, T: Borrow<M> + Send + 'static> Operation<S> for Writes<T, M> {
+    fn run(self: Box<Self>, cx: &mut Context<S>, key: Key) {
+        let id = ChannelId::<M>::new(cx.id, key);
+        // A channel that has ended already keeps its own reason.
+        if cx.live_key(id).is_err() {
+            return;
+        }
+        let write_all = |mut ch: Channel<'_, M, S>| {
+            self.0.iter().try_for_each(|message| ch.write(message.borrow()))
+        };
+        if let Err(error) = cx.channel(id).and_then(write_all) {
+            cx.close_channel(key, Some(describe("write through a handle", error)));
+        }
+    }
+}
 
 /// What an operation counts for, beside its message.
 const OPERATION_WEIGHT: usize = 64;
 
-/// Room for this many operations is kept between batches.
-const KEPT_OPERATIONS: usize = 64;
-
 struct State<S: 'static> {
     /// `None` while the channel is between loops, and once it has closed.
     home: Option<(LoopHandle<S>, Key)>,
-    operations: Vec<Operation<S>>,
+    operations: Vec<Box<dyn Operation<S>>>,
     /// The weight of the operations that the loop has not finished, and the heaviest of them.
     in_flight: usize,
     heaviest: usize,
@@ -60,10 +84,13 @@ impl<S> State<S> {
         }
     }
 
-    fn push(&mut self, weight: usize, operation: Operation<S>) {
+    fn count(&mut self, weight: usize) {
         self.in_flight += weight;
         self.heaviest = self.heaviest.max(weight);
-        self.operations.push(operation);
+    }
+
+    fn push(&mut self, operation: impl Operation<S>) {
+        self.operations.push(Box::new(operation));
         if self.operations.len() == 1 {
             self.ring();
         }
@@ -121,7 +148,7 @@ impl<S> Context<S> {
         self.entry(key)?.conn.extras.as_ref()?.luggage.mailbox.clone()
     }
 
-    fn empty_mailbox(&mut self, mut key: Key) {
+    fn empty_mailbox(&mut self, key: Key) {
         let Some(mailbox) = self.mailbox(key) else { return };
         let (operations, weight) = {
             let mut state = lock(&mailbox.state);
@@ -129,23 +156,18 @@ impl<S> Context<S> {
             if state.operations.is_empty() || mem::replace(&mut state.is_emptying, true) {
                 return;
             }
-            // A batch like this one should not make its writer grow the list step by step.
-            let next = Vec::with_capacity(state.operations.len());
-            (mem::replace(&mut state.operations, next), state.in_flight)
+            (mem::take(&mut state.operations), state.in_flight)
         };
         // These are not the channel's replies, even if its own callback is running.
         let replying = self.channels().common.replying.take();
         for operation in operations {
-            _ = self.guard("a channel handle's operation", |cx| operation.call(cx, &mut key));
+            _ = self.guard("a channel handle's operation", |cx| operation.run(cx, key));
         }
         self.channels().common.replying = replying;
         let backlog = self.entry(key).map_or(0, |entry| entry.conn.backlog());
         mailbox.update(|state| {
             (state.in_flight, state.backlog) = (state.in_flight - weight, backlog);
             state.is_emptying = false;
-            if state.operations.is_empty() {
-                state.operations.shrink_to(KEPT_OPERATIONS);
-            }
         });
     }
 
@@ -237,15 +259,12 @@ impl<M: ?Sized + 'static, S> ChannelHandle<M, S> {
         if let Err(cause) = admitted {
             return Err(Rejected::new(cause, message));
         }
-        let write = move |cx: &mut Context<S>, key: &mut Key| {
-            let id = ChannelId::<M>::new(cx.id, *key);
-            // A channel that has ended already keeps its own reason.
-            let was_live = cx.live_key(id).is_ok();
-            if let Err(error) = cx.channel(id).and_then(|mut ch| ch.write(message.borrow())) {
-                cx.close_channel(*key, was_live.then(|| describe("write through a handle", error)));
-            }
-        };
-        state.push(weight, SendFn::new(write));
+        state.count(weight);
+        let last = state.operations.last_mut().map(|last| &mut **last as &mut dyn Any);
+        match last.and_then(|last| last.downcast_mut::<Writes<T, M>>()) {
+            Some(writes) => writes.0.push(message),
+            None => state.push(Writes::<T, M>(vec![message], PhantomData)),
+        }
         Ok(())
     }
 
@@ -261,32 +280,31 @@ impl<M: ?Sized + 'static, S> ChannelHandle<M, S> {
             let cause = if state.is_closed { Error::Closed } else { Error::QueueFull };
             return Err(Rejected::new(cause, event));
         }
-        let notify = move |cx: &mut Context<S>, key: &mut Key| {
-            if let Some(mut entry) = cx.entry(*key) {
+        let notify = move |cx: &mut Context<S>, key: Key| {
+            if let Some(mut entry) = cx.entry(key) {
                 entry.notify(Event::User(Box::new(event)));
             }
         };
-        state.push(weight, SendFn::new(notify));
+        state.count(weight);
+        state.push(notify);
         Ok(())
     }
 
     /// [`Channel::close`], after the writes before it.
     pub fn close(&self) {
-        self.end(|cx, key| cx.close_channel(*key, None));
+        self.end(|cx, key| cx.close_channel(key, None));
     }
 
     /// [`Channel::abort`].
     pub fn abort(&self) {
-        self.end(|cx, key| {
-            cx.entry(*key).into_iter().for_each(|mut e| e.cut(CloseReason::Aborted))
-        });
+        self.end(|cx, key| cx.entry(key).into_iter().for_each(|mut e| e.cut(CloseReason::Aborted)));
     }
 
-    fn end(&self, operation: fn(&mut Context<S>, &mut Key)) {
+    fn end(&self, operation: fn(&mut Context<S>, Key)) {
         let mut state = lock(&self.mailbox.state);
         if !state.is_closed {
             state.takes_writes = false;
-            state.push(0, SendFn::new(operation));
+            state.push(operation);
         }
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Select {
-    /// Spin for up to 20 µs if recent waits were that short, then block. The default: it never
+    /// Spin for up to 10 µs if recent waits were that short, then block. The default: it never
     /// spins under sparse traffic, nor in a process with one core.
     SpinThenBlock,
     /// Block at once.
@@ -32,7 +32,7 @@ impl SelectStrategy for Select {
 }
 
 /// About what a sleep and a wake-up cost.
-pub(super) const SPIN_WINDOW: Duration = Duration::from_micros(20);
+pub(super) const SPIN_WINDOW: Duration = Duration::from_micros(10);
 
 /// A sleep this short, which includes the time to wake, is one that spinning might have saved.
 const PROMPT_SLEEP: Duration = Duration::from_micros(35);
