@@ -252,7 +252,8 @@ impl Load {
         let cost = cost(server, |span| {
             latencies.clear();
             let mut due = Instant::now();
-            let end = due + span;
+            // A tail needs many samples.
+            let end = due + if share > 0.9 { 6 * span } else { span };
             while due < end || !busy.is_empty() {
                 if due < end
                     && due <= Instant::now()

@@ -14,7 +14,7 @@ use tokio::task::{LocalSet, spawn_local, yield_now};
 use crate::Result;
 use crate::measure::{median_micros, nanos_each};
 use crate::process::{Server, Side};
-use crate::servers::tokio::runtime;
+use crate::servers::{keep_alive, tokio::runtime};
 
 const BATCH: usize = 1000;
 const TIMER_DELAY: Duration = Duration::from_micros(200);
@@ -311,8 +311,12 @@ pub fn tokio_connects() -> Result<f64> {
         let visit = || async move {
             let mut stream = tokio::net::TcpStream::connect(address).await?;
             stream.set_nodelay(true)?;
+            socket2::SockRef::from(&stream).set_tcp_keepalive(&keep_alive())?;
             stream.write_u8(b'x').await?;
-            stream.read_u8().await
+            // netloop's close, too, sends its FIN and waits for the peer's.
+            let byte = stream.read_u8().await?;
+            stream.shutdown().await?;
+            stream.read(&mut [0]).await.map(|_| byte)
         };
         runtime.block_on(async {
             for visit in [(); CONNECTS_AT_ONCE].map(|()| tokio::spawn(visit())) {

@@ -69,19 +69,27 @@ impl Remote for Netloop {
     }
 }
 
-/// A lock-free queue, and a waker that is used only if the loop may be asleep.
-pub struct TunedMio(Arc<(SegQueue<Boxed>, CachePadded<AtomicBool>)>, mio::Waker);
+/// A lock-free queue, and a waker that is used only if the loop may be asleep, which one that
+/// `SPINS` never is.
+pub struct TunedMio<const SPINS: bool = false>(
+    Arc<(SegQueue<Boxed>, CachePadded<AtomicBool>)>,
+    mio::Waker,
+);
 
-impl Remote for TunedMio {
+impl<const SPINS: bool> Remote for TunedMio<SPINS> {
     fn spawn() -> Result<Self> {
         let (mut poll, mut events) = (mio::Poll::new()?, mio::Events::with_capacity(8));
-        let remote = TunedMio(Arc::default(), mio::Waker::new(poll.registry(), mio::Token(0))?);
+        let remote = Self(Arc::default(), mio::Waker::new(poll.registry(), mio::Token(0))?);
         let (shared, mut tally) = (Arc::clone(&remote.0), Tally::default());
         thread::spawn(move || {
             let (queue, is_asleep) = &*shared;
             loop {
                 while let Some(task) = queue.pop() {
                     task(&mut tally);
+                }
+                if SPINS {
+                    poll.poll(&mut events, Some(Duration::ZERO)).expect("a poll");
+                    continue;
                 }
                 is_asleep.store(true, Ordering::SeqCst);
                 if queue.is_empty() {

@@ -74,7 +74,8 @@ fn echoes(cases: &mut Vec<Case>) {
                 with_echoes(cpu_per_message("echo", name, load(connections, bytes)), bytes)
                     .server("epoll", || floor::echo(false))
                     .against(&["epoll"], 0.98)
-                    .against(&["mio", "tokio"], 1.0),
+                    .against(&["mio", "tokio"], 1.0)
+                    .against(&["tuned mio"], None),
             );
         }
     }
@@ -91,7 +92,9 @@ fn tasks_and_timers(cases: &mut Vec<Case>) {
         on_every_loop!(tasks("1 producer, 32 B"), 6.0, tasks<4>(1)),
         on_every_loop!(tasks("3 producers, 32 B"), None, tasks<4>(3)),
         on_every_loop!(tasks("1 producer, 200 B"), None, tasks<25>(1)),
-        on_every_loop!(hand_off("every 5 us"), 20.0, hand_off(false)),
+        on_every_loop!(hand_off("every 5 us"), 20.0, hand_off(false))
+            .run("spinning mio", || remote::hand_off::<TunedMio<true>>(false))
+            .against(&["spinning mio"], None),
         on_every_loop!(hand_off("after 5 us idle"), None, hand_off(true)),
         Case::new("local-tasks", "1000 at once", "ns/task")
             .run("netloop", local::netloop_tasks)
@@ -125,7 +128,8 @@ fn footprint(cases: &mut Vec<Case>) {
             .server("netloop", netloop::echo)
             .server("tokio", || tokio::echo(64))
             .server("tuned tokio", tokio::lean_echo)
-            .against(&["tokio"], 16.0),
+            .against(&["tokio"], 16.0)
+            .against(&["tuned tokio"], None),
     );
 
     let light = |case: Case| with_mio(case.server("netloop", netloop::echo)).against(&["mio"], 0.9);
@@ -174,7 +178,8 @@ fn services(cases: &mut Vec<Case>) {
             .server("netloop", netloop::fan_out)
             .server("tokio", || tokio::fan_out(false))
             .server("tuned tokio", || tokio::fan_out(true))
-            .against(&["tokio"], 3.0),
+            .against(&["tokio"], 3.0)
+            .against(&["tuned tokio"], None),
     ]);
 }
 
@@ -269,7 +274,7 @@ fn extra_streams(cases: &mut Vec<Case>) {
             );
         }
     }
-    let best = |case, bytes| with_echoes(case, bytes).against(&["mio", "tokio"], 1.0);
+    let best = |case, bytes| with_echoes(case, bytes).against(&["mio", "tuned mio", "tokio"], 1.0);
     cases.extend([
         cpu_per_message("stages", "five", pipelined(64, Framing::Length))
             .server("netloop", netloop::five_stages)

@@ -24,7 +24,7 @@ use crate::sync::{Mutex, Ordering, lock};
 pub(super) const AT_ONCE: Time = Time(0);
 
 /// The library's own messages that may wait unseen before the loop is woken for them.
-const UNSEEN_MESSAGES: usize = 1024;
+const UNSEEN_MESSAGES: usize = 128;
 
 /// Starts a loop's thread, and returns once the loop exists.
 pub(crate) type Starter = Box<dyn FnMut() -> io::Result<()> + Send>;

@@ -25,6 +25,7 @@ pub const FILE_BYTES: usize = 16 << 20;
 fn listen() -> Result<TcpListener> {
     let socket = Socket::new(Domain::IPV4, Type::STREAM.nonblocking(), None)?;
     socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_keepalive(&keep_alive())?;
     socket.bind(&LOOPBACK.into())?;
     socket.listen(65_535)?;
     let listener = TcpListener::from(socket);
@@ -66,4 +67,9 @@ fn producer<T: Send + 'static>(
         }
     });
     sender
+}
+
+/// netloop's default, which the peers get too.
+pub fn keep_alive() -> socket2::TcpKeepalive {
+    socket2::TcpKeepalive::new().with_time(std::time::Duration::from_secs(60))
 }
