@@ -34,7 +34,8 @@ pub(crate) trait Parent: Any + Send + Sync {
     /// One loop cannot go on, so none may.
     fn fail(&self, cause: &io::Error);
 
-    fn shutdown(&self, quiet: Duration, timeout: Duration);
+    /// Shuts every loop down, for a signal that `heard_by` has had.
+    fn stop_for_signal(&self, heard_by: LoopId, timeout: Duration);
 }
 
 pub(super) struct Shared<S: 'static> {

@@ -23,12 +23,10 @@ impl<S> Context<S> {
     /// Makes `SIGTERM` and `SIGINT` shut this loop down gracefully, with its group if it has one, and
     /// with `timeout` to drain. A second signal cuts the drain short.
     pub fn shutdown_on_signals(&mut self, timeout: Duration) -> io::Result<()> {
-        /// Lets work that is passing between loops land before any of them ends.
-        const QUIET: Duration = Duration::from_millis(50);
         let on_signal = move |cx: &mut Context<S>, _: &mut S| {
             let timeout = if cx.is_serving() { timeout } else { Duration::ZERO };
             match cx.handle.parent() {
-                Some(group) => group.shutdown(QUIET, timeout),
+                Some(group) => group.stop_for_signal(cx.id, timeout),
                 None => _ = cx.handle.shutdown_gracefully(Duration::ZERO, timeout),
             }
         };

@@ -9,7 +9,7 @@ use std::{fmt, io, slice};
 
 use super::{Chooser, Loops};
 use crate::error::duplicate;
-use crate::event_loop::{Latch, Parent};
+use crate::event_loop::{Latch, LoopId, Parent};
 use crate::sync::{Mutex, lock};
 use crate::{Context, LoopHandle, Promise, Rejected, Scheduled, ShutdownReport, Status, Task};
 
@@ -26,6 +26,20 @@ impl<S> Parent for Inner<S> {
         self.shutdown(Duration::ZERO, Duration::ZERO);
     }
 
+    fn stop_for_signal(&self, heard_by: LoopId, timeout: Duration) {
+        /// Lets work that is passing between loops land before any of them ends.
+        const QUIET: Duration = Duration::from_millis(50);
+        // The loop that heard this one may end first, so the others must listen for a second.
+        for other in self.loops.iter().filter(|each| each.id() != heard_by) {
+            if other.status() == Status::Running {
+                _ = other.post(|cx, _| _ = cx.shutdown_on_signals(Duration::ZERO));
+            }
+        }
+        self.shutdown(QUIET, timeout);
+    }
+}
+
+impl<S> Inner<S> {
     fn shutdown(&self, quiet: Duration, timeout: Duration) {
         self.loops.iter().for_each(|each| _ = each.shutdown_gracefully(quiet, timeout));
     }

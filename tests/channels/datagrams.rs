@@ -338,3 +338,98 @@ fn on_open_comes_once_and_first_with_or_without_a_packet() {
         assert_eq!(receive(&peer), b"hello");
     }
 }
+
+#[test]
+fn a_datagram_goes_to_the_peer_that_was_connected_when_it_was_queued() {
+    let ((mut rig, first), second) = (Rig::udp(DatagramOptions::new(), IGNORE), udp_socket());
+    for (peer, data) in [(&first, b"one"), (&second, b"two")] {
+        rig.socket().connect(peer.local_addr().unwrap()).unwrap();
+        rig.socket().send(data).unwrap();
+    }
+    rig.event_loop.turn(Some(ms(0))).unwrap();
+    assert_eq!((receive(&first), receive(&second)), (b"one".to_vec(), b"two".to_vec()));
+}
+
+/// Keeps what it is told, for tests that look at a whole ending.
+#[derive(Default)]
+struct Ending {
+    packets: usize,
+    errors: Vec<ErrorKind>,
+    reason: Option<CloseReason>,
+}
+
+struct Detaches;
+
+impl DatagramHandler<Ending> for Detaches {
+    fn on_packet(
+        &mut self,
+        socket: &mut Datagram<Ending>,
+        seen: &mut Ending,
+        _: Packet,
+    ) -> io::Result<()> {
+        seen.packets += 1;
+        socket.detach();
+        Ok(())
+    }
+
+    fn on_error(&mut self, _: &mut Datagram<Ending>, seen: &mut Ending, error: io::Error) {
+        seen.errors.push(error.kind());
+    }
+
+    fn on_close(&mut self, _: &mut Context<Ending>, seen: &mut Ending, reason: CloseReason) {
+        seen.reason = Some(reason);
+    }
+}
+
+fn close_reason(event_loop: &mut EventLoop<Ending>) -> CloseReason {
+    wait_until("it closes", || {
+        event_loop.turn(Some(ms(10))).unwrap();
+        event_loop.state().reason.is_some()
+    });
+    event_loop.state_mut().reason.take().unwrap()
+}
+
+#[test]
+fn a_detach_in_mid_batch_loses_no_datagram() {
+    let (mut event_loop, (ours, theirs)) =
+        (EventLoop::new(Ending::default()).unwrap(), UnixDatagram::pair().unwrap());
+    (0..5).for_each(|_| _ = theirs.send(b"x").unwrap());
+    event_loop.register_datagram(ours, Detaches).unwrap();
+    let CloseReason::Detached { socket, .. } = close_reason(&mut event_loop) else {
+        panic!("not detached")
+    };
+    let socket = UnixDatagram::from(socket);
+    let left = std::iter::from_fn(|| socket.recv(&mut [0]).ok()).count();
+    assert_eq!(event_loop.state().packets + left, 5);
+}
+
+#[test]
+fn a_datagram_lost_after_a_close_is_the_reason_of_the_close() {
+    let mut event_loop = EventLoop::new(Ending::default()).unwrap();
+    let id = event_loop.register_datagram(UnixDatagram::unbound().unwrap(), Detaches).unwrap();
+    let mut socket = event_loop.datagram(id).unwrap();
+    socket.send_to(b"x", std::path::Path::new("no such socket")).unwrap();
+    socket.close();
+    assert_eq!(close_reason(&mut event_loop).error().unwrap().kind(), ErrorKind::NotFound);
+    assert_eq!(event_loop.state().errors, []);
+}
+
+#[test]
+fn a_peer_that_never_reads_cannot_hold_a_closing_socket() {
+    let (mut event_loop, (ours, _theirs)) =
+        (EventLoop::new(Ending::default()).unwrap(), UnixDatagram::pair().unwrap());
+    let id = event_loop.register_datagram(ours, Detaches).unwrap();
+    let mut socket = event_loop.datagram(id).unwrap();
+    while socket.send(&[0; 1000]).is_ok() {}
+    socket.close();
+    assert_eq!(close_reason(&mut event_loop).error().unwrap().kind(), ErrorKind::TimedOut);
+}
+
+#[test]
+fn a_socket_opened_during_a_shutdown_is_told_to_drain() {
+    let mut event_loop = EventLoop::new(Ending::default()).unwrap();
+    event_loop.execute(|cx, _| _ = cx.bind_datagram(ANY_PORT, Detaches).unwrap()).unwrap();
+    _ = event_loop.handle().shutdown_gracefully(ms(0), PATIENCE);
+    let report = event_loop.run().unwrap();
+    assert_eq!((report.channels_drained, report.channels_cut), (1, 0));
+}

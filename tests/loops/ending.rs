@@ -179,11 +179,12 @@ fn a_signal_can_end_a_lone_loop() {
 #[test]
 fn a_second_signal_cuts_the_drain_short() {
     in_own_process(|| {
-        let group = group_of(1);
+        let group = group_of(2);
         group.shutdown_on_signals(10 * PATIENCE).unwrap();
-        resolve(group.submit(|cx, _| requeue_for_ever(cx))).unwrap();
+        resolve(group[1].submit(|cx, _| requeue_for_ever(cx))).unwrap();
         raise(SIGINT).unwrap();
-        wait_until("it drains", || !resolve(group.submit(|cx, _| cx.is_serving())).unwrap());
+        assert!(group[0].await_termination(PATIENCE).unwrap());
+        resolve(group[1].submit(|_, _| ())).unwrap();
         raise(SIGINT).unwrap();
         assert!(group.await_termination(PATIENCE).unwrap());
     });

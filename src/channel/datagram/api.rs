@@ -166,9 +166,10 @@ impl<S> Context<S> {
         self.check_open()?;
         let endpoint =
             Endpoint::new(socket, file, *options, Box::new(handler), std::any::type_name::<H>());
+        let is_late = !self.is_serving();
         let (channels, selector) = self.channels_and_selector();
         let key = channels.datagrams.insert(endpoint, selector)?;
-        channels.datagrams.change(key, |endpoint| endpoint.owes_open = true);
+        channels.datagrams.change(key, |e| (e.owes_open, e.owes_drain) = (true, is_late));
         Ok(DatagramId { owner: self.id, key })
     }
 
@@ -230,9 +231,17 @@ impl<S> Datagram<'_, S> {
     }
 
     /// Fixes the peer: only its datagrams arrive, and its refusals reach `on_error`.
+    ///
+    /// # Errors
+    ///
+    /// The address is bad, or the kernel has not yet taken what was queued for the former peer.
     pub fn connect(&mut self, peer: impl Into<Address>) -> io::Result<()> {
         let peer = peer.into();
-        let connected = peer.to_raw().and_then(|raw| self.endpoint().socket.connect(&raw));
+        self.cx.flush_datagrams(self.key, self.cx.turn_began, false);
+        let connected = match self.endpoint().queue.is_empty() {
+            true => peer.to_raw().and_then(|raw| self.endpoint().socket.connect(&raw)),
+            false => Err(io::Error::new(io::ErrorKind::WouldBlock, "datagrams are still queued")),
+        };
         connected.describe(format_args!("connect to {peer}"))
     }
 
@@ -273,12 +282,14 @@ impl<S> Datagram<'_, S> {
         self.cx.channels().datagrams.change(self.key, |endpoint| endpoint.is_paused = false);
     }
 
-    /// Delivers nothing more, sends what is queued, and closes.
+    /// Delivers nothing more, sends what is queued, and closes. If any of that cannot be sent,
+    /// `on_close` is told why.
     pub fn close(&mut self) {
         self.finish(false);
     }
 
-    /// Like [`close`](Self::close), but gives the socket back, in [`CloseReason::Detached`].
+    /// Like [`close`](Self::close), but gives the socket back, in [`CloseReason::Detached`]. The
+    /// rest of a batch that has already been received is still delivered.
     pub fn detach(&mut self) {
         self.finish(true);
     }

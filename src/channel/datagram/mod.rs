@@ -23,7 +23,7 @@ use crate::sys::socket::{Domain, Socket};
 use crate::sys::{Interest, Ready, Selector, Trigger};
 use crate::table::{Key, Table};
 use crate::wire::{Progress, SocketFile};
-use crate::{Address, CloseReason, Context, Error};
+use crate::{Address, CloseReason, Context, Error, TimerId};
 
 /// One socket's share of a turn.
 const PACKETS_PER_TURN: usize = 64;
@@ -64,6 +64,8 @@ struct Endpoint<S: 'static> {
     gate: Gate,
     /// Since when the first datagram has been refused.
     stuck_since: Option<Time>,
+    /// Reopens the gate, if nothing else does first.
+    retry: Option<TimerId>,
     stage: Stage,
     registered: Interest,
     is_paused: bool,
@@ -95,6 +97,7 @@ impl<S> Endpoint<S> {
             longest_send,
             gate: Gate::Now,
             stuck_since: None,
+            retry: None,
             stage: Stage::Open,
             registered: Interest::READ,
             is_paused: false,
@@ -108,10 +111,16 @@ impl<S> Endpoint<S> {
         matches!(self.stage, Stage::Open)
     }
 
-    /// Flushes if it may. Returns whether a timer must reopen the gate.
-    fn flush(&mut self, now: Time) -> bool {
-        if self.gate != Gate::Now {
-            return false;
+    /// Whether packets that have been received are still given to the handler. After a detach they
+    /// are, since the socket's next owner cannot get them.
+    fn takes_packets(&self) -> bool {
+        matches!(self.stage, Stage::Open | Stage::Flushing { detaches: true })
+    }
+
+    /// Flushes if it may. If that shuts the gate, returns how long it may stay shut.
+    fn flush(&mut self, now: Time) -> Option<Duration> {
+        if self.gate != Gate::Now || matches!(self.stage, Stage::Ended(_)) {
+            return None;
         }
         let before = self.queue.len();
         let progress = self.queue.flush(&self.socket);
@@ -119,15 +128,15 @@ impl<S> Endpoint<S> {
             self.stuck_since = None;
         }
         self.gate = match (progress, self.stuck_since) {
-            (Progress::Done, _) => return false,
+            (Progress::Done, _) => return None,
             (Progress::Blocked, None) => Gate::WhenWritable,
             _ => Gate::OnTimer,
         };
         if now.since(*self.stuck_since.get_or_insert(now)) >= LONGEST_HOLD_UP {
             self.queue.abandon_first_peer();
-            self.stuck_since = None;
+            (self.stuck_since, self.gate) = (None, Gate::OnTimer);
         }
-        self.gate == Gate::OnTimer
+        Some(if self.gate == Gate::OnTimer { RETRY_DELAY } else { LONGEST_HOLD_UP })
     }
 }
 
@@ -261,9 +270,16 @@ impl<S> Context<S> {
         key: Key,
         f: impl FnOnce(&mut dyn DatagramHandler<S>, &mut Datagram<'_, S>),
     ) {
-        let Some(endpoint) = self.endpoint(key).filter(|endpoint| endpoint.is_open()) else {
-            return;
-        };
+        self.call_datagram_if(Endpoint::is_open, key, f);
+    }
+
+    fn call_datagram_if(
+        &mut self,
+        may: fn(&Endpoint<S>) -> bool,
+        key: Key,
+        f: impl FnOnce(&mut dyn DatagramHandler<S>, &mut Datagram<'_, S>),
+    ) {
+        let Some(endpoint) = self.endpoint(key).filter(|endpoint| may(endpoint)) else { return };
         let (Some(mut handler), name) = (endpoint.handler.take(), endpoint.handler_name) else {
             return;
         };
@@ -321,7 +337,7 @@ impl<S> Context<S> {
             batch.iter().map(|packet| packet.len).sum::<usize>() > KEPT_QUEUE_BYTES;
         for (received, slot) in batch.iter().zip(buffer.chunks(slot_bytes)) {
             let (data, from) = (&slot[..received.len], &Address::from_raw(&received.from));
-            self.call_datagram(key, |handler, socket| {
+            self.call_datagram_if(Endpoint::takes_packets, key, |handler, socket| {
                 let packet = Packet { data, from, is_truncated: received.truncated };
                 if let Err(error) = handler.on_packet(socket, state, packet) {
                     socket.cx.channels().datagrams.change(key, |e| e.queue.errors.push_back(error));
@@ -346,10 +362,14 @@ impl<S> Context<S> {
             if reopens {
                 endpoint.gate = Gate::Now;
             }
-            !matches!(endpoint.stage, Stage::Ended(_)) && endpoint.flush(now)
+            (endpoint.retry.take_if(|_| reopens), endpoint.flush(now))
         };
-        if self.channels().datagrams.change(key, flush) == Some(true) {
-            self.schedule(RETRY_DELAY, move |cx, _| cx.flush_datagrams(key, cx.turn_began, true));
+        let Some((spent, delay)) = self.channels().datagrams.change(key, flush) else { return };
+        spent.into_iter().for_each(|timer| _ = self.cancel_timer(timer));
+        if let Some(delay) = delay {
+            let timer =
+                self.schedule(delay, move |cx, _| cx.flush_datagrams(key, cx.clock.now(), true));
+            self.endpoint(key).into_iter().for_each(|endpoint| endpoint.retry = Some(timer));
         }
     }
 
@@ -363,6 +383,10 @@ impl<S> Context<S> {
             self.flush_datagrams(key, self.turn_began, false);
             let Some(endpoint) = self.endpoint(key) else { continue };
             endpoint.is_dirty = false;
+            if endpoint.is_open() {
+                // `on_error` is about to tell of it.
+                endpoint.queue.loss = None;
+            }
             for error in std::mem::take(&mut endpoint.queue.errors) {
                 self.call_datagram(key, |handler, socket| handler.on_error(socket, state, error));
             }
@@ -395,18 +419,24 @@ impl<S> Context<S> {
     fn remove_datagram(&mut self, state: &mut S, key: Key) {
         let Some(endpoint) = self.channels().datagrams.endpoints.remove(key) else { return };
         self.channels().common.closed += 1;
-        let Endpoint { socket, file, handler, handler_name, stage, .. } = endpoint;
+        let Endpoint { socket, file, handler, handler_name, stage, retry, queue, .. } = endpoint;
+        retry.into_iter().for_each(|timer| _ = self.cancel_timer(timer));
         if let Err(error) = self.selector.deregister(socket.as_fd()) {
             self.distrust_selector(&error);
         }
         let reason = match stage {
             Stage::Flushing { detaches: true } => {
+                queue.loss.into_iter().for_each(|error| log::warn!("before a detach: {error}"));
                 file.into_iter().for_each(SocketFile::keep);
                 CloseReason::Detached { socket: socket.into(), unread: Vec::new() }
             }
             stage => {
                 drop((socket, file));
-                if let Stage::Ended(reason) = stage { reason } else { CloseReason::Finished }
+                if let Stage::Ended(reason) = stage {
+                    reason
+                } else {
+                    queue.loss.map_or(CloseReason::Finished, CloseReason::Failed)
+                }
             }
         };
         if let Some(mut handler) = handler {

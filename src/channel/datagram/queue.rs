@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::io;
 
 use crate::Address;
-use crate::error::describe;
+use crate::error::{describe, duplicate};
 use crate::sys::datagram::{self, MAX_SEGMENTED_BYTES, MAX_SEGMENTS};
 use crate::sys::socket::{self, Socket};
 use crate::wire::Progress;
@@ -30,13 +30,15 @@ pub(super) struct SendQueue {
     unsegmentable_from: usize,
     /// Failures of single datagrams, for the handler.
     pub(super) errors: VecDeque<io::Error>,
+    /// The first of them that cost a datagram, for a socket that has closed and hears no errors.
+    pub(super) loss: Option<io::Error>,
 }
 
 impl SendQueue {
     pub(super) fn new(socket: &Socket) -> SendQueue {
         let unsegmentable_from = if datagram::can_segment(socket) { usize::MAX } else { 0 };
         let (bytes, datagrams, errors) = Default::default();
-        SendQueue { bytes, start: 0, datagrams, unsegmentable_from, errors }
+        SendQueue { bytes, start: 0, datagrams, unsegmentable_from, errors, loss: None }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -83,12 +85,19 @@ impl SendQueue {
         let count = self.datagrams.iter().filter(|queued| queued.to == stuck).count();
         let cause = format!("nothing is being taken, so {count} queued datagrams were dropped");
         self.report(io::Error::new(io::ErrorKind::TimedOut, cause));
+        self.note_loss();
         let (bytes, mut at) = (std::mem::take(&mut self.bytes), std::mem::take(&mut self.start));
         for Queued { len, to } in std::mem::take(&mut self.datagrams) {
             if to != stuck {
                 self.push(&bytes[at..at + len], to);
             }
             at += len;
+        }
+    }
+
+    fn note_loss(&mut self) {
+        if self.loss.is_none() {
+            self.loss = self.errors.back().map(duplicate);
         }
     }
 
@@ -144,9 +153,13 @@ impl SendQueue {
                     is_retry = true;
                 }
                 // It was this datagram's own, and has been reported.
-                (Err(error), true) if datagram::may_be_earlier_error(&error) => self.pop(1),
+                (Err(error), true) if datagram::may_be_earlier_error(&error) => {
+                    self.note_loss();
+                    self.pop(1);
+                }
                 (Err(error), _) => {
                     self.report(error);
+                    self.note_loss();
                     self.pop(1);
                 }
             }
