@@ -43,6 +43,7 @@ struct Link {
     far_end: Option<Socket>,
     unsent: &'static [u8],
     awaited: &'static [u8],
+    piece: usize,
 }
 
 fn unless_blocked(result: io::Result<usize>) -> Result<usize> {
@@ -61,7 +62,8 @@ impl Link {
 
     fn send(&mut self) -> Result {
         if !self.unsent.is_empty() {
-            self.unsent = &self.unsent[unless_blocked(self.stream.write(self.unsent))?..];
+            let piece = &self.unsent[..self.unsent.len().min(self.piece)];
+            self.unsent = &self.unsent[unless_blocked(self.stream.write(piece))?..];
         }
         Ok(())
     }
@@ -109,6 +111,8 @@ pub struct Load {
     /// The size of a frame on the wire.
     pub bytes: usize,
     pub frames: usize,
+    /// The most that one send carries.
+    pub piece: usize,
     pub framing: Framing,
     pub route: Route,
     /// Whether the client shares its cores with the server, and so must sleep when it waits.
@@ -117,7 +121,16 @@ pub struct Load {
 
 pub fn load(connections: usize, bytes: usize) -> Load {
     let (framing, route) = (Framing::Raw, Route::Echo);
-    Load { connections, idle: 0, bytes, frames: 1, framing, route, shares_cores: false }
+    Load {
+        connections,
+        idle: 0,
+        bytes,
+        frames: 1,
+        piece: usize::MAX,
+        framing,
+        route,
+        shares_cores: false,
+    }
 }
 
 /// A load under way.
@@ -172,7 +185,7 @@ impl<'a> Run<'a> {
             Route::Tls => Box::new(crate::servers::tls::connect(socket)?),
             _ => Box::new(socket),
         };
-        Ok(Link { stream, far_end, unsent: &[], awaited: &[] })
+        Ok(Link { stream, far_end, unsent: &[], awaited: &[], piece: self.load.piece })
     }
 
     /// Opens connections and makes one exchange on each, in lots that fit the listen queue.
@@ -273,6 +286,28 @@ impl Load {
             Ok(latencies.len() as f64)
         })?;
         Ok((cost, quantile(&mut latencies, share)))
+    }
+
+    /// Returns the 99th percentile of one connection's round trips in microseconds, while another
+    /// sends all it can.
+    pub fn beside_flood(self, server: &Server) -> Result<f64> {
+        let (mut run, mut flood) = (
+            Run::new(self, server),
+            Run::new(Load { piece: 64 << 10, ..load(1, 4 << 20) }, server),
+        );
+        let (mut quiet, mut loud, mut latencies) = (run.connect()?, flood.connect()?, Vec::new());
+        repeat(4 * window(), || {
+            let start = Instant::now();
+            run.begin(&mut quiet)?;
+            while !quiet.advance(&mut run.buffer)? {
+                if loud.advance(&mut flood.buffer)? {
+                    flood.begin(&mut loud)?;
+                }
+            }
+            latencies.push(micros(start.elapsed()));
+            Ok(())
+        })?;
+        Ok(quantile(&mut latencies, 0.99))
     }
 
     /// Returns the microseconds of CPU that the server uses in a second of silence.

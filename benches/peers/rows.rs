@@ -258,16 +258,18 @@ fn extra_threads(cases: &mut Vec<Case>) {
 
 fn extra_streams(cases: &mut Vec<Case>) {
     type Serve = fn() -> crate::Result;
-    let codecs: [(_, _, Serve, Serve); 2] = [
+    let codecs: [(_, _, Serve, Serve); 3] = [
         ("length", Framing::Length, netloop::length_frames, tokio::length_frames),
         ("lines", Framing::Lines, netloop::lines, tokio::lines),
+        ("delimiter", Framing::Lines, netloop::delimited, tokio::delimited),
     ];
     for (name, framing, ours, theirs) in codecs {
-        for load in
-            [Load { frames: 256, ..pipelined(16, framing) }, Load { framing, ..load(1, MIB) }]
-        {
+        let (small, large) = (pipelined(16, framing), Load { framing, ..load(1, MIB) });
+        let in_pieces = [Load { piece: 7, connections: 1, ..small }, Load { piece: 1400, ..large }];
+        for load in [Load { frames: 256, ..small }, large].into_iter().chain(in_pieces) {
+            let how = if load.piece < load.bytes { ", split" } else { "" };
             cases.push(
-                cpu_per_message("codecs", format!("{name}, {}", size(load.bytes)), load)
+                cpu_per_message("codecs", format!("{name}, {}{how}", size(load.bytes)), load)
                     .server("netloop", ours)
                     .server("tokio-util", theirs)
                     .against(&["tokio-util"], 1.0),
@@ -290,6 +292,8 @@ fn extra_streams(cases: &mut Vec<Case>) {
             64,
         ),
     ]);
+    let case = Case::new("tail", "p99 beside a flood", "µs");
+    cases.push(best(case.client(|s| load(1, 64).beside_flood(s)), 64 * KIB));
     for rate in [50_000, 100_000] {
         for (name, share) in [("p99", 0.99), ("p99.9", 0.999)] {
             let case = Case::new("tail", format!("{name} at {rate} a second"), "µs");

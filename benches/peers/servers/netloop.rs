@@ -4,7 +4,7 @@ use std::io;
 use std::marker::PhantomData;
 use std::sync::{Arc, mpsc};
 
-use netloop::codec::{LengthField, Lines, Raw, Utf8};
+use netloop::codec::{Delimited, LengthField, Lines, Raw, Utf8};
 use netloop::{
     Address, Channel, ChannelHandle, ChannelId, ChannelOptions, Datagram, DatagramHandler,
     EventLoopGroup, Handler, LoopOptions, Packet, Pipeline, Scratch, Select, Server, Sink, Stage,
@@ -110,6 +110,11 @@ pub fn lines() -> Result {
     }
 
     serve(|| (Lines::max(MAX_FRAME_BYTES).then(Utf8), Text))
+}
+
+pub fn delimited() -> Result {
+    let codec = Delimited::new(b"\n", MAX_FRAME_BYTES);
+    serve(move || echoing(codec.clone()))
 }
 
 pub fn five_stages() -> Result {

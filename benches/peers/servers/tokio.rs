@@ -7,7 +7,7 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWrite
 use tokio::net::{TcpListener, TcpStream, UnixListener};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{broadcast, mpsc};
-use tokio_util::codec::{Decoder, Encoder, LengthDelimitedCodec, LinesCodec};
+use tokio_util::codec::{AnyDelimiterCodec, Decoder, Encoder, LengthDelimitedCodec, LinesCodec};
 
 use super::{BUFFER_BYTES, MAX_FRAME_BYTES, listen, producer, scratch_path, upstream};
 use crate::Result;
@@ -92,6 +92,37 @@ pub fn length_frames() -> Result {
 /// `LinesCodec` also checks for UTF-8, so its netloop counterpart does too.
 pub fn lines() -> Result {
     serve(|stream| reframe(stream, LinesCodec::new_with_max_length(MAX_FRAME_BYTES), |line| line))
+}
+
+/// `AnyDelimiterCodec` writes only text, and checking the bytes would be extra work, so the replies
+/// are framed by hand.
+pub fn delimited() -> Result {
+    struct Delimited(AnyDelimiterCodec);
+
+    impl Decoder for Delimited {
+        type Item = Bytes;
+        type Error = io::Error;
+
+        fn decode(&mut self, input: &mut BytesMut) -> io::Result<Option<Bytes>> {
+            self.0.decode(input).map_err(io::Error::other)
+        }
+    }
+
+    impl Encoder<Bytes> for Delimited {
+        type Error = io::Error;
+
+        fn encode(&mut self, frame: Bytes, output: &mut BytesMut) -> io::Result<()> {
+            output.reserve(frame.len() + 1);
+            output.extend_from_slice(&frame);
+            output.extend_from_slice(b"\n");
+            Ok(())
+        }
+    }
+
+    serve(|stream| {
+        let codec = AnyDelimiterCodec::new_with_max_length(vec![b'\n'], vec![], MAX_FRAME_BYTES);
+        reframe(stream, Delimited(codec), |frame| frame)
+    })
 }
 
 /// If it `gathers`, a receiver writes all the lines that are waiting at once.
