@@ -68,6 +68,7 @@ impl<S> Pass<'_, S> {
         if stream.reading == Reading::EndSeen && stream.may_decode() {
             return self.end_input();
         }
+        self.cx.is_mid_frame = stream.input.is_some() && !self.had_message;
         self.complete_batch()
     }
 

@@ -48,7 +48,7 @@ impl Waiter {
                 std::hint::spin_loop();
             }
         }
-        let has_work = cx.has_work();
+        let (has_work, is_mid_frame) = (cx.has_work(), std::mem::take(&mut cx.is_mid_frame));
         let select = self.strategy.select(has_work);
         let deadline = if has_work { now } else { cx.next_deadline().min(limit) };
         match select {
@@ -56,7 +56,7 @@ impl Waiter {
             Select::Poll => poll(cx, keys),
             _ if deadline <= now => poll(cx, keys),
             Select::BusyWait => Ok(spin(cx, keys, deadline)?.0),
-            Select::SpinThenBlock if self.spin.is_worthwhile() => {
+            Select::SpinThenBlock if self.spin.is_worthwhile() && !is_mid_frame => {
                 let (now, found_work) = spin(cx, keys, deadline.min(now + SPIN_WINDOW))?;
                 if found_work || now < deadline {
                     self.spin.record_spin(found_work);

@@ -139,7 +139,7 @@ impl<C: Codec> Pipeline for C {
         self.decode(input)
     }
 
-    #[inline]
+    #[inline(always)]
     fn outbound(&mut self, message: &C::Out, output: &mut Output<'_>) -> io::Result<()> {
         self.encode(message, output)
     }

@@ -134,7 +134,7 @@ impl Outbound {
         self.memory().saturating_add(self.file_bytes.try_into().unwrap_or(usize::MAX))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn put(&mut self, bytes: &[u8]) {
         if self.tail.capacity() - self.tail.len() < bytes.len() && self.tail.len() >= LONGEST_TAIL {
             self.seal_tail();

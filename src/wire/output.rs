@@ -55,10 +55,20 @@ impl<'a> Output<'a> {
 
     /// Appends several pieces, such as a header and a body. If they are large they can leave in one
     /// send without being copied, which separate calls to [`put`](Self::put) would prevent.
-    #[inline]
+    #[inline(always)]
     pub fn put_all<const N: usize>(&mut self, parts: [&[u8]; N]) {
         let len = parts.iter().map(|part| part.len()).sum();
-        let mut skip = if len < SHORTEST_DIRECT_SEND { 0 } else { self.send_directly(parts, len) };
+        if len >= SHORTEST_DIRECT_SEND {
+            return self.put_large(parts, len);
+        }
+        let queue = self.queue();
+        for part in parts {
+            queue.put(part);
+        }
+    }
+
+    fn put_large<const N: usize>(&mut self, parts: [&[u8]; N], len: usize) {
+        let mut skip = self.send_directly(parts, len);
         for part in parts {
             let skipped = skip.min(part.len());
             skip -= skipped;
