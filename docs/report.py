@@ -30,7 +30,8 @@ def table(results):
 
 def short(case):
     name, peers = case.rsplit(" vs ", 1)
-    return f"{name}, against {'the best peer' if '/' in peers else peers}"
+    peers = "the best of three peers" if peers.count("/") > 1 else peers.replace("/", " and ")
+    return f"{name}, against {peers}"
 
 
 def x_of(ratio):
