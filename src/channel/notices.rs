@@ -111,7 +111,9 @@ impl<S> Context<S> {
 
     /// Delivers the notices that are queued now. Those that they cause wait for the next turn.
     pub(super) fn deliver_notices(&mut self, state: &mut S) {
-        for _ in 0..self.channels().common.notices.len() {
+        let (mut left, mut may_extend) = (self.channels().common.notices.len(), true);
+        while left > 0 {
+            left -= 1;
             let Some((key, notice)) = self.channels().common.notices.pop_front() else { break };
             let Some(mut entry) = self.entry(key) else {
                 self.discard(notice);
@@ -130,7 +132,11 @@ impl<S> Context<S> {
                 Notice::Offloaded(visit) => self.finish_offload(state, key, visit),
                 // What is queued under this key must not be left behind.
                 Notice::Move(departure) if entry.conn.notices > 0 => {
-                    entry.notify(Notice::Move(departure))
+                    entry.notify(Notice::Move(departure));
+                    // It is reached again in this round: the next turn's tasks could queue more.
+                    if std::mem::take(&mut may_extend) {
+                        left = entry.common.notices.len();
+                    }
                 }
                 Notice::Move(departure) => self.depart(state, key, departure),
                 Notice::Closed => self.remove_channel(state, key),

@@ -250,3 +250,47 @@ fn a_move_with_another_handlers_type_fails_the_channel() {
     test.end_input(id);
     assert_eq!(log.closed(), Io(ErrorKind::InvalidInput));
 }
+
+#[test]
+fn a_stream_of_events_from_tasks_cannot_put_a_move_off() {
+    /// The state is how many events were sent, and how many had been when the move ended.
+    type Counts = (u32, Option<u32>);
+    struct Mover;
+
+    impl netloop::Handler<Counts> for Mover {
+        type Codec = netloop::codec::Raw;
+
+        fn on_read(
+            &mut self,
+            ch: &mut netloop::Channel<[u8], Counts>,
+            _: &mut Counts,
+            _: &[u8],
+        ) -> std::io::Result<()> {
+            let (id, target) = (ch.id(), ch.handle().clone());
+            ch.move_to(&target, self)?;
+            Ok(ch.execute(move |cx, counts| pester(cx, counts, id))?)
+        }
+
+        fn on_moved(
+            &mut self,
+            _: &mut netloop::Channel<[u8], Counts>,
+            counts: &mut Counts,
+        ) -> std::io::Result<()> {
+            counts.1 = Some(counts.0);
+            Ok(())
+        }
+    }
+
+    fn pester(cx: &mut netloop::Context<Counts>, counts: &mut Counts, id: netloop::ChannelId) {
+        if let (Ok(mut ch), ..100) = (cx.channel(id), counts.0) {
+            counts.0 += 1;
+            ch.notify(());
+            cx.execute(move |cx, counts| pester(cx, counts, id)).unwrap();
+        }
+    }
+
+    let mut test = netloop::TestLoop::new(Counts::default());
+    let id = test.open(netloop::codec::Raw, Mover);
+    test.feed(id, b"go");
+    assert_eq!(test.state().1, Some(1));
+}
