@@ -22,9 +22,8 @@ pub(crate) fn catch_and_log(what: &str, f: impl FnOnce()) {
 fn to_error(payload: Box<dyn Any + Send>) -> Error {
     let text = payload.downcast_ref::<String>().map(String::as_str);
     let message = text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("no message").into();
-    // The payload's own destructor may panic.
-    if let Err(second) = catch_unwind(AssertUnwindSafe(|| drop(payload))) {
-        std::mem::forget(second);
-    }
+    // The payload's own destructor may panic, and so may that panic's, without end.
+    let discard = |payload| catch_unwind(AssertUnwindSafe(|| drop(payload))).err();
+    std::mem::forget(discard(payload).and_then(discard));
     Error::Panicked(message)
 }

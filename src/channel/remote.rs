@@ -9,7 +9,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::{fmt, mem};
 
-use super::{Channel, ChannelId, ChannelOptions};
+use super::{Channel, ChannelId, ChannelOptions, Entry};
 use crate::error::describe;
 use crate::event_loop::{Latch, Resolver};
 use crate::sync::{Mutex, lock};
@@ -164,9 +164,12 @@ impl<S> Context<S> {
             _ = self.guard("a channel handle's operation", |cx| operation.run(cx, key));
         }
         self.channels().common.replying = replying;
-        let backlog = self.entry(key).map_or(0, |entry| entry.conn.backlog());
+        let look = |entry: Entry<'_, S>| (entry.conn.backlog(), entry.conn.stream.takes_writes());
+        let (backlog, takes_writes) = self.entry(key).map_or((0, false), look);
         mailbox.update(|state| {
             (state.in_flight, state.backlog) = (state.in_flight - weight, backlog);
+            // A channel that failed in this turn has no backlog, and must not look writable for it.
+            state.takes_writes &= takes_writes;
             state.is_emptying = false;
         });
     }
