@@ -34,6 +34,13 @@ pub(super) struct Settings {
     socket_hook: Option<Arc<SocketHook>>,
 }
 
+impl Settings {
+    /// The cap on queued output, for writes on the loop and through handles alike.
+    pub(super) fn output_limit(&self) -> usize {
+        self.max_output.max(self.high_mark)
+    }
+}
+
 /// The settings of a stream channel. Clones are cheap. They are checked when they are used.
 ///
 /// ```

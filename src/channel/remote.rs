@@ -97,7 +97,7 @@ impl<S> State<S> {
     }
 
     fn admit(&self, weight: usize) -> Result<(), Error> {
-        let limit = self.options.0.max_output.max(self.options.0.high_mark);
+        let limit = self.options.0.output_limit();
         let load = self.queued().saturating_add(weight).saturating_sub(self.heaviest.max(weight));
         if load > limit { Err(Error::OutputFull { limit }) } else { Ok(()) }
     }

@@ -161,7 +161,7 @@ impl<S> Entry<'_, S> {
         let (settings, memory) = (&self.conn.stream.options.0, self.conn.output_memory());
         let Some(queue) = &self.conn.stream.output else { return Ok(()) };
         let written = queue.memory() - memory_before;
-        let limit = settings.max_output.max(settings.high_mark);
+        let limit = settings.output_limit();
         if memory.saturating_sub(queue.longest_write.max(written)) > limit {
             return Err(Error::OutputFull { limit }.into());
         }
