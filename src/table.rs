@@ -15,6 +15,11 @@ pub(crate) struct Key {
 const TAG_SHIFT: u32 = 30;
 
 impl Key {
+    #[inline]
+    pub(crate) fn slot(self) -> usize {
+        self.slot as usize
+    }
+
     /// The selector token for this key in the table numbered `tag`, from 0 to 2.
     #[inline]
     pub(crate) fn token(self, tag: u32) -> u64 {
@@ -65,6 +70,11 @@ impl<T> Table<T> {
     pub(crate) fn get_mut(&mut self, key: Key) -> Option<&mut T> {
         let (generation, value) = self.slots.get_mut(key.slot as usize)?;
         (*generation == key.generation).then_some(value)
+    }
+
+    /// The key of what is in `slot` now.
+    pub(crate) fn key_at(&self, slot: usize) -> Option<Key> {
+        self.slots.get(slot).map(|&(generation, _)| Key { slot: slot as u32, generation })
     }
 
     #[inline]

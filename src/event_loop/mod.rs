@@ -25,6 +25,7 @@ mod sources;
 mod strategy;
 mod task;
 mod timer_store;
+mod timer_wheel;
 mod timers;
 mod upper;
 mod wait;

@@ -4,18 +4,26 @@
 //! touch only the table; the ticket left behind is thrown away or reissued when it reaches the top,
 //! or in a sweep once most tickets are stale. So both take constant time, and memory stays within a
 //! fixed multiple of the table's.
+//!
+//! Once there are many timers, those that are not due soon wait in a [`Wheel`], and get a ticket only
+//! if they live until their deadline is near.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::time::Duration;
 
 use super::clock::Time;
+use super::timer_wheel::Wheel;
 use crate::table::{Key, Table};
 
 /// Stale tickets that are tolerated on top of one for each timer.
 const SLACK: usize = 1024;
 
-/// The most stale tickets that one look at the top clears.
+/// Up to this many timers the heap is as quick as the wheel, whose memory and turns are saved.
+const FEW: usize = 64;
+
+/// The most stale tickets that one look at the top clears, and the most timers that it takes from the
+/// wheel.
 const CLEARED_PER_LOOK: usize = 4096;
 
 /// How near a postponed timer's old ticket must be to get reissued. Reissuing sooner would do that
@@ -29,16 +37,27 @@ struct Place {
     serial: u64,
 }
 
+/// Where a timer is looked at next, which is never after its place.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stand {
+    /// Nowhere: it is running.
+    Off,
+    /// At its one valid ticket.
+    Heap(Place),
+    /// In the tick that begins then.
+    Wheel(Time),
+}
+
 struct Timer<T> {
     place: Place,
-    /// Where its one valid ticket stands, which is never after `place`. `None` while it runs.
-    ticket: Option<Place>,
+    stand: Stand,
     value: T,
 }
 
 pub(super) struct TimerStore<T> {
     timers: Table<Timer<T>>,
     tickets: BinaryHeap<Reverse<(Place, Key)>>,
+    wheel: Wheel,
     next_serial: u64,
     /// The time and serial of the current round.
     round: Place,
@@ -47,7 +66,8 @@ pub(super) struct TimerStore<T> {
 impl<T> TimerStore<T> {
     pub(super) fn new() -> Self {
         let round = Place { deadline: Time::default(), serial: 0 };
-        TimerStore { timers: Table::default(), tickets: BinaryHeap::new(), next_serial: 0, round }
+        let (timers, tickets, wheel) = Default::default();
+        TimerStore { timers, tickets, wheel, next_serial: 0, round }
     }
 
     #[inline]
@@ -61,9 +81,8 @@ impl<T> TimerStore<T> {
     #[inline]
     pub(super) fn insert(&mut self, deadline: Time, value: T) -> Key {
         let place = self.next_place(deadline);
-        let key = self.timers.insert(Timer { place, ticket: Some(place), value });
-        self.issue(place, key);
-        key
+        let stand = self.file(self.timers.next_key(), place);
+        self.timers.insert(Timer { place, stand, value })
     }
 
     #[inline]
@@ -71,16 +90,22 @@ impl<T> TimerStore<T> {
         let place = self.next_place(deadline);
         let Some(timer) = self.timers.get_mut(key) else { return false };
         timer.place = place;
-        if timer.ticket.is_none_or(|ticket| place < ticket) {
-            timer.ticket = Some(place);
-            self.issue(place, key);
+        match timer.stand {
+            Stand::Heap(ticket) if ticket <= place => return true,
+            Stand::Wheel(tick) if tick <= place.deadline => return true,
+            Stand::Wheel(_) => self.wheel.remove(key.slot()),
+            Stand::Heap(_) | Stand::Off => {}
         }
+        self.refile(key);
         true
     }
 
     #[inline]
     pub(super) fn remove(&mut self, key: Key) -> Option<T> {
         let timer = self.timers.remove(key)?;
+        if let Stand::Wheel(_) = timer.stand {
+            self.wheel.remove(key.slot());
+        }
         if self.timers.len() == 0 {
             self.tickets.clear();
         }
@@ -88,11 +113,28 @@ impl<T> TimerStore<T> {
     }
 
     #[inline]
-    fn issue(&mut self, place: Place, key: Key) {
-        self.tickets.push(Reverse((place, key)));
+    fn file(&mut self, key: Key, place: Place) -> Stand {
+        if self.timers.len() > FEW
+            && let Some(tick) = self.wheel.insert(key.slot(), place.deadline)
+        {
+            return Stand::Wheel(tick);
+        }
         // By slots and not by timers, because a sweep passes over the free ones too.
-        if self.tickets.len() > 2 * self.timers.slots() + SLACK {
+        if self.tickets.len() >= 2 * self.timers.slots() + SLACK {
             self.sweep();
+        }
+        self.tickets.push(Reverse((place, key)));
+        Stand::Heap(place)
+    }
+
+    /// Files a timer that is in the table and not in the wheel, at its place.
+    fn refile(&mut self, key: Key) {
+        let Some(timer) = self.timers.get_mut(key) else { return };
+        timer.stand = Stand::Off;
+        let place = timer.place;
+        let stand = self.file(key, place);
+        if let Some(timer) = self.timers.get_mut(key) {
+            timer.stand = stand;
         }
     }
 
@@ -103,7 +145,7 @@ impl<T> TimerStore<T> {
         let mut tickets = std::mem::take(&mut self.tickets).into_vec();
         tickets.clear();
         for (key, timer) in self.timers.iter_mut() {
-            if let Some(ticket) = &mut timer.ticket {
+            if let Stand::Heap(ticket) = &mut timer.stand {
                 *ticket = timer.place;
                 tickets.push(Reverse((timer.place, key)));
             }
@@ -114,11 +156,12 @@ impl<T> TimerStore<T> {
     /// No timer is due before this, though none may be due at it.
     #[inline]
     pub(super) fn earliest_bound(&self) -> Time {
-        self.tickets.peek().map_or(Time::NEVER, |Reverse((place, _))| place.deadline)
+        let top = self.tickets.peek().map_or(Time::NEVER, |Reverse((place, _))| place.deadline);
+        top.min(self.wheel.earliest_bound())
     }
 
-    /// The first deadline, if that is within `HORIZON` of `now`. Otherwise, or if very many stale
-    /// tickets are in the way, it may be an earlier time.
+    /// The first deadline, if that is within `HORIZON` of `now`. Otherwise, or if one look cannot
+    /// clear the way to it, it may be an earlier time.
     pub(super) fn earliest(&mut self, now: Time) -> Time {
         self.clear_top(now + HORIZON);
         self.earliest_bound()
@@ -127,24 +170,37 @@ impl<T> TimerStore<T> {
     /// Returns the top ticket once it stands exactly for its timer. One past `horizon` whose timer
     /// has been put off is left alone.
     fn clear_top(&mut self, horizon: Time) -> Option<(Place, Key)> {
+        if !self.take_from_wheel(horizon) {
+            return None;
+        }
         // After a mass cancellation, one sweep is cheaper than popping them all.
         if self.tickets.len() > 4 * self.timers.len() + self.timers.slots() / 4 + SLACK {
             self.sweep();
         }
         for _ in 0..CLEARED_PER_LOOK {
-            let mut top = self.tickets.peek_mut()?;
-            let Reverse((ticket, key)) = *top;
-            match self.timers.get_mut(key).filter(|timer| timer.ticket == Some(ticket)) {
-                Some(timer) if timer.place == ticket => return Some((ticket, key)),
+            let &Reverse((ticket, key)) = self.tickets.peek()?;
+            let timer = self.timers.get(key).filter(|timer| timer.stand == Stand::Heap(ticket));
+            match timer.map(|timer| timer.place) {
+                Some(place) if place == ticket => return Some((ticket, key)),
                 Some(_) if ticket.deadline > horizon => return None,
-                Some(timer) => {
-                    timer.ticket = Some(timer.place);
-                    *top = Reverse((timer.place, key));
+                Some(_) => {
+                    self.tickets.pop();
+                    self.refile(key);
                 }
-                None => _ = std::collections::binary_heap::PeekMut::pop(top),
+                None => _ = self.tickets.pop(),
             }
         }
         None
+    }
+
+    /// Returns whether every timer that is due by `horizon` is now in the heap.
+    fn take_from_wheel(&mut self, horizon: Time) -> bool {
+        for _ in 0..CLEARED_PER_LOOK {
+            let slot = self.wheel.pop(horizon);
+            let Some(key) = slot.and_then(|slot| self.timers.key_at(slot)) else { return true };
+            self.refile(key);
+        }
+        false
     }
 
     /// Begins a round, in which the timers that are due at `now` and already set can be popped.
@@ -159,13 +215,13 @@ impl<T> TimerStore<T> {
             self.clear_top(self.round.deadline).filter(|&(place, _)| place <= self.round)?;
         self.tickets.pop();
         let timer = self.timers.get_mut(key)?;
-        timer.ticket = None;
+        timer.stand = Stand::Off;
         Some((key, place.deadline, &mut timer.value))
     }
 
     /// Returns a timer's value, and whether it is scheduled.
     pub(super) fn get_mut(&mut self, key: Key) -> Option<(&mut T, bool)> {
-        self.timers.get_mut(key).map(|timer| (&mut timer.value, timer.ticket.is_some()))
+        self.timers.get_mut(key).map(|timer| (&mut timer.value, timer.stand != Stand::Off))
     }
 
     #[inline]
@@ -179,6 +235,9 @@ impl<T> TimerStore<T> {
 
     pub(super) fn shrink_if_empty(&mut self) {
         if self.timers.len() == 0 {
+            if self.timers.wants_shrink() {
+                self.wheel = Wheel::default();
+            }
             self.timers.shrink_if_empty();
             self.tickets.shrink_to(2 * SLACK);
         }
@@ -196,12 +255,13 @@ mod tests {
             let mut store = TimerStore::new();
             // Kept in order of setting, so that a stable sort by deadline gives the order of firing.
             let mut list: Vec<(Time, Key)> = Vec::new();
-            let (mut now, spread) = (Time(0), random.u64(1..100_000));
+            // From microseconds to hours: within a tick, across the wheel, and past its reach.
+            let (mut now, spread) = (Time(0), random.u64(1..100) << (10 + seed % 30));
             for _ in 0..5000 {
                 let deadline = Time(now.0 + random.u64(0..spread));
                 match random.u8(0..20) {
-                    0..8 => list.push((deadline, store.insert(deadline, ()))),
-                    8..19 if !list.is_empty() => {
+                    0..10 => list.push((deadline, store.insert(deadline, ()))),
+                    10..19 if !list.is_empty() => {
                         let (_, key) = list.remove(random.usize(..list.len()));
                         if random.bool() {
                             assert!(store.reset(key, deadline), "seed {seed}");
@@ -214,8 +274,14 @@ mod tests {
                     _ => {
                         list.sort_by_key(|&(deadline, _)| deadline);
                         let first = list.first().map_or(Time::NEVER, |&(deadline, _)| deadline);
-                        assert_eq!(store.earliest(now), first, "seed {seed}");
-                        now.0 += random.u64(0..100);
+                        // A busy loop goes from round to round without asking.
+                        if random.bool() {
+                            let earliest = store.earliest(now);
+                            let is_far = first > now + HORIZON && earliest > now + HORIZON;
+                            assert!(earliest == first || is_far, "seed {seed}");
+                        }
+                        assert!(store.earliest_bound() <= first, "seed {seed}");
+                        now.0 += random.u64(0..=spread / [2000, 200, 1][seed as usize / 34]);
                         store.begin_round(now);
                         let mut fired = Vec::new();
                         while let Some((key, deadline, ())) = store.pop_due() {
@@ -229,6 +295,24 @@ mod tests {
                 assert_eq!(store.len(), list.len(), "seed {seed}");
             }
         }
+    }
+
+    #[test]
+    fn a_crowded_tick_fires_in_order_over_several_looks() {
+        let (mut store, later) = (TimerStore::new(), Time(0) + Duration::from_secs(30));
+        let count = 3 * CLEARED_PER_LOOK as u64;
+        (0..count).for_each(|index| _ = store.insert(Time(later.0 + index / 2), index));
+        assert!(store.tickets.len() <= FEW + 1, "the wheel takes the rest");
+        let (mut fired, mut rounds) = (Vec::new(), 0);
+        while store.earliest_bound() != Time::NEVER {
+            store.begin_round(later + HORIZON);
+            rounds += 1;
+            while let Some((key, _, &mut index)) = store.pop_due() {
+                fired.push(index);
+                store.remove(key);
+            }
+        }
+        assert!(fired.into_iter().eq(0..count) && rounds <= 4, "{rounds} rounds");
     }
 
     #[test]
