@@ -5,7 +5,7 @@
 //! one cache line.
 
 use std::marker::PhantomData;
-use std::mem::{ManuallyDrop, MaybeUninit};
+use std::mem::MaybeUninit;
 
 type Storage = MaybeUninit<[u64; 5]>;
 
@@ -14,10 +14,12 @@ struct Vtable<A, B> {
     drop: unsafe fn(*mut Storage),
 }
 
-/// Invariant: `storage` holds a live value of the type that `vtable` was made for.
+/// Invariant: while there is a `vtable`, `storage` holds a live value of the type it was made for.
+// The order is fixed so that loads of the closure line up with the stores that copied it.
+#[repr(C)]
 pub(crate) struct InlineFn<A: 'static, B: 'static> {
-    vtable: &'static Vtable<A, B>,
     storage: Storage,
+    vtable: Option<&'static Vtable<A, B>>,
     /// The closure may be neither `Send` nor `Sync`.
     thread_bound: PhantomData<*mut ()>,
 }
@@ -42,14 +44,16 @@ impl<A, B> InlineFn<A, B> {
                 drop: |storage| unsafe { storage.cast::<F>().drop_in_place() },
             }
         };
-        InlineFn { vtable, storage, thread_bound: PhantomData }
+        InlineFn { storage, vtable: Some(vtable), thread_bound: PhantomData }
     }
 
+    /// Calls the closure where it lies, which saves copying it. Later calls do nothing.
     #[inline]
-    pub(crate) fn call(self, a: &mut A, b: &mut B) {
-        let mut this = ManuallyDrop::new(self);
-        // SAFETY: by the invariant; `ManuallyDrop` prevents a second use, even after a panic.
-        unsafe { (this.vtable.call)(&raw mut this.storage, a, b) }
+    pub(crate) fn call(&mut self, a: &mut A, b: &mut B) {
+        if let Some(vtable) = self.vtable.take() {
+            // SAFETY: by the invariant; taking the vtable prevents a second use, even after a panic.
+            unsafe { (vtable.call)(&raw mut self.storage, a, b) }
+        }
     }
 }
 
@@ -58,9 +62,12 @@ const fn fits<F>() -> bool {
 }
 
 impl<A, B> Drop for InlineFn<A, B> {
+    #[inline]
     fn drop(&mut self) {
-        // SAFETY: by the invariant, and nothing uses the storage after this.
-        unsafe { (self.vtable.drop)(&raw mut self.storage) }
+        if let Some(vtable) = self.vtable {
+            // SAFETY: by the invariant, and nothing uses the storage after this.
+            unsafe { (vtable.drop)(&raw mut self.storage) }
+        }
     }
 }
 
@@ -79,7 +86,7 @@ impl<A, B> SendFn<A, B> {
     }
 
     #[inline]
-    pub(crate) fn call(self, a: &mut A, b: &mut B) {
+    pub(crate) fn call(&mut self, a: &mut A, b: &mut B) {
         self.0.call(a, b);
     }
 }

@@ -1,7 +1,17 @@
-//! Cores and priorities.
+//! Cores, priorities, and the order of memory between cores.
 
 use std::io;
 use std::sync::OnceLock;
+use std::sync::atomic::{Ordering, compiler_fence, fence};
+
+/// A full fence, for the place just after an atomic read-modify-write. On x86 that was one already.
+#[inline]
+pub(crate) fn fence_after_update() {
+    match cfg!(any(target_arch = "x86", target_arch = "x86_64")) {
+        true => compiler_fence(Ordering::SeqCst),
+        false => fence(Ordering::SeqCst),
+    }
+}
 
 /// How many cores the process may use, by its affinity and its quota.
 pub(crate) fn usable_cores() -> usize {

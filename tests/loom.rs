@@ -2,6 +2,7 @@
 //! interleaving and every reordering that the memory model allows.
 //!
 //! The queue here is a relaxed counter, weaker than any real one, so only the gate orders anything.
+//! Sealing the ring is crossbeam's work, which loom cannot see; `ring.rs` races it on real threads.
 //! Each `should_panic` test weakens one of the gate's orderings, to show that the check bites.
 
 #[path = "../src/event_loop/gate.rs"]
@@ -55,6 +56,12 @@ mod sync {
         read_modify_write!(fetch_add, fetch_sub, fetch_or, fetch_and);
     }
 
+    pub fn fence_after_update() {
+        if WEAKENED.get() != "fence" {
+            loom::sync::atomic::fence(Ordering::SeqCst);
+        }
+    }
+
     pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
         mutex.lock().unwrap()
     }
@@ -77,7 +84,11 @@ impl Loop {
     }
 
     /// Returns whether it must wake the loop.
-    fn push(&self, due: u64) -> Result<bool, Barred> {
+    fn push<const HAS_PASS: bool>(&self, due: u64) -> Result<bool, Barred> {
+        if !HAS_PASS && self.gate.is_open() {
+            self.queued.fetch_add(1, Relaxed);
+            return Ok(self.gate.must_wake_after_update(due));
+        }
         let pass = self.gate.enter()?;
         self.queued.fetch_add(1, Relaxed);
         Ok(pass.leave(due))
@@ -96,9 +107,9 @@ fn spawn<T: 'static, R: 'static>(shared: &Arc<T>, run: fn(&T) -> R) -> thread::J
     thread::spawn(move || run(&shared))
 }
 
-fn waking() {
+fn waking<const HAS_PASS: bool>() {
     let shared = Loop::new();
-    let producers = [(); 2].map(|()| spawn(&shared, |shared| shared.push(0).unwrap()));
+    let producers = [(); 2].map(|()| spawn(&shared, |shared| shared.push::<HAS_PASS>(0).unwrap()));
     shared.gate.announce_sleep(FOREVER);
     let seen = shared.queued.load(Relaxed);
     let wakes =
@@ -109,9 +120,9 @@ fn waking() {
     assert!(seen == 2 || wakes == 1, "a wake-up was lost");
 }
 
-fn waking_for_a_timer() {
+fn waking_for_a_timer<const HAS_PASS: bool>() {
     let shared = Loop::new();
-    let producer = spawn(&shared, |shared| shared.push(10).unwrap());
+    let producer = spawn(&shared, |shared| shared.push::<HAS_PASS>(10).unwrap());
     shared.gate.announce_sleep(5);
     shared.gate.announce_awake();
     shared.gate.announce_sleep(20);
@@ -123,7 +134,7 @@ fn waking_for_a_timer() {
 
 fn closing() {
     let shared = Loop::new();
-    let producer = spawn(&shared, |shared| shared.push(0).is_ok());
+    let producer = spawn(&shared, |shared| shared.push::<true>(0).is_ok());
     shared.gate.close();
     let drained = shared.queued.load(Relaxed);
     let accepted = usize::from(producer.join().unwrap());
@@ -166,8 +177,12 @@ fn waiting_for_room() {
 
 #[test]
 fn no_wake_up_is_lost_and_each_sleep_gets_at_most_one() {
-    check("", waking);
-    check("", waking_for_a_timer);
+    for model in [waking::<true>, waking::<false>] {
+        check("", model);
+    }
+    for model in [waking_for_a_timer::<true>, waking_for_a_timer::<false>] {
+        check("", model);
+    }
 }
 
 #[test]
@@ -188,13 +203,19 @@ fn a_producer_that_waits_for_room_is_told() {
 #[test]
 #[should_panic = "a wake-up was lost"]
 fn a_relaxed_leave_loses_a_wake_up() {
-    check("fetch_sub", waking);
+    check("fetch_sub", waking::<true>);
+}
+
+#[test]
+#[should_panic = "a wake-up was lost"]
+fn without_the_fences_a_push_with_no_pass_loses_a_wake_up() {
+    check("fence", waking::<false>);
 }
 
 #[test]
 #[should_panic = "the loop sleeps past a timer"]
 fn a_relaxed_announcement_of_sleep_loses_a_timer() {
-    check("fetch_or", waking_for_a_timer);
+    check("fetch_or", waking_for_a_timer::<true>);
 }
 
 #[test]

@@ -6,9 +6,14 @@
 //! closing, sees the producer's push, or the producer sees the loop's flag. That holds for any
 //! queue, whatever ordering it uses itself.
 //!
+//! A queue that can be sealed needs no count, so its producers only read the word: before the push,
+//! and again after it. A fence on each side then does what the one order did.
+//!
 //! `tests/loom.rs` compiles this very file against loom, so it imports only from `super::sync`.
 
-use super::sync::{AtomicU64, AtomicUsize, Condvar, Mutex, Ordering, lock, wait, yield_now};
+use super::sync::{
+    AtomicU64, AtomicUsize, Condvar, Mutex, Ordering, fence_after_update, lock, wait, yield_now,
+};
 
 const UNSTARTED: usize = 1;
 const CLOSED: usize = 2;
@@ -50,6 +55,26 @@ impl<T> Gate<T> {
         barred(state).map(|()| pass)
     }
 
+    /// Whether to push without a pass, to a queue that is sealed once the gate has closed.
+    #[inline]
+    pub(super) fn is_open(&self) -> bool {
+        barred(self.state.load(Ordering::Acquire)).is_ok()
+    }
+
+    /// [`Pass::leave`] for a push without a pass, which was a read-modify-write.
+    #[inline]
+    pub(super) fn must_wake_after_update(&self, due: u64) -> bool {
+        fence_after_update();
+        self.claim_wake(self.state.load(Ordering::Acquire), due)
+    }
+
+    #[inline]
+    fn claim_wake(&self, state: usize, due: u64) -> bool {
+        state & ASLEEP != 0
+            && due < self.wakes_at.load(Ordering::Relaxed)
+            && self.state.fetch_and(!ASLEEP, Ordering::Relaxed) & ASLEEP != 0
+    }
+
     /// Starts the loop by `start`, unless it is started or closed. A failed start can be retried.
     pub(super) fn start<E>(&self, start: impl FnOnce(&mut T) -> Result<(), E>) -> Result<(), E> {
         let mut slot = lock(&self.starter);
@@ -69,7 +94,7 @@ impl<T> Gate<T> {
         Some(starter)
     }
 
-    /// Admits nothing more. When it returns, the queues hold all that was ever admitted.
+    /// Gives no more passes. When it returns, every push under one is over.
     pub(super) fn close(&self) {
         self.state.fetch_or(CLOSED, Ordering::Relaxed);
         while self.state.load(Ordering::Acquire) >= ONE_PRODUCER {
@@ -81,6 +106,7 @@ impl<T> Gate<T> {
     pub(super) fn announce_sleep(&self, until: u64) {
         self.wakes_at.store(until, Ordering::Relaxed);
         self.state.fetch_or(ASLEEP, Ordering::AcqRel);
+        fence_after_update();
     }
 
     /// Returns whether a producer has claimed this sleep's wake-up.
@@ -106,9 +132,7 @@ impl<T> Pass<'_, T> {
     pub(super) fn leave(self, due: u64) -> bool {
         let gate = self.0;
         std::mem::forget(self);
-        gate.state.fetch_sub(ONE_PRODUCER, Ordering::AcqRel) & ASLEEP != 0
-            && due < gate.wakes_at.load(Ordering::Relaxed)
-            && gate.state.fetch_and(!ASLEEP, Ordering::Relaxed) & ASLEEP != 0
+        gate.claim_wake(gate.state.fetch_sub(ONE_PRODUCER, Ordering::AcqRel), due)
     }
 }
 

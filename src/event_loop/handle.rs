@@ -178,7 +178,7 @@ impl<S> LoopHandle<S> {
 
     /// Returns the loop's figures. It takes no lock, so it works while the loop is stuck.
     pub fn snapshot(&self) -> Snapshot {
-        let queued = self.0.tasks.len() + self.0.messages.len();
+        let queued = self.0.tasks.batch().len() + self.0.messages.len();
         self.0.metrics.snapshot(self.0.clock.now(), queued)
     }
 

@@ -4,15 +4,17 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
-use crossbeam_queue::{ArrayQueue, SegQueue};
+use crossbeam_queue::SegQueue;
 
 use super::pool::Pool;
-use super::task::Queue;
+use super::ring::Ring;
+use super::task_queue::Queue;
 use super::{Select, SelectStrategy, TaskQueue, WhenFull};
 use crate::error::invalid;
 use crate::sys::{Selector, SystemSelector};
 
-/// 512 KiB of slots.
+/// The default queue takes 4 KiB until it first fills, and then 512 KiB.
+const FIRST_PENDING_TASKS: usize = 64;
 const DEFAULT_PENDING_TASKS: usize = 8192;
 /// The loop cannot wait for itself, and one callback may queue a task for every channel.
 const DEFAULT_LOCAL_TASKS: usize = 1 << 20;
@@ -81,8 +83,8 @@ impl<S> LoopOptions<S> {
         self
     }
 
-    /// Bounds the tasks waiting from other threads (default 8,192) and, separately, those from the
-    /// loop's own (default 1,048,576). From 16 to 16,777,216; each costs 64 bytes.
+    /// Bounds the tasks waiting from other threads (default about 8,192) and, separately, those from
+    /// the loop's own (default 1,048,576). From 16 to 16,777,216; each costs 64 bytes from the start.
     pub fn max_pending_tasks(mut self, count: usize) -> Self {
         (self.max_pending_tasks, self.task_queue) = (Some(count), None);
         self
@@ -183,10 +185,10 @@ impl<S> LoopOptions<S> {
     }
 
     pub(super) fn make_queue(&self) -> Queue<S> {
-        let capacity = self.max_pending_tasks.unwrap_or(DEFAULT_PENDING_TASKS);
-        match &self.task_queue {
-            Some(make) => Queue::Other(make()),
-            None => Queue::Bounded(ArrayQueue::new(capacity)),
+        match (&self.task_queue, self.max_pending_tasks) {
+            (Some(make), _) => Queue::Other(make()),
+            (None, Some(count)) => Queue::Ring(Ring::new(count, count)),
+            (None, None) => Queue::Ring(Ring::new(FIRST_PENDING_TASKS, DEFAULT_PENDING_TASKS)),
         }
     }
 

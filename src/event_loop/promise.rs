@@ -4,16 +4,14 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::task::{self, Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{fmt, io, mem};
 
 use super::Rejected;
 use super::current::{self, LoopId};
+use super::strategy::{SPIN_WINDOW, spin_while};
 use crate::sync::{Condvar, Mutex, Ordering, lock, wait_while};
-use crate::{Error, sys, unwind};
-
-/// A waiter watches for about as long as going to sleep would cost.
-const SPIN: Duration = Duration::from_micros(10);
+use crate::{Error, unwind};
 
 enum Progress<T> {
     /// Not begun, so it can be cancelled, which then runs the hook.
@@ -147,7 +145,7 @@ impl<T> Promise<T> {
             if current::is_running_a_loop() || self.resolved_by.is_some_and(current::owns) {
                 return Some(Err(Error::WouldDeadlock.into()));
             }
-            self.watch_briefly(timeout.min(SPIN));
+            spin_while(timeout.min(SPIN_WINDOW), || !self.is_resolved());
         }
         let mut state = lock(&self.slot.state);
         if state.is_pending() {
@@ -155,15 +153,6 @@ impl<T> Promise<T> {
             state = wait_while(&self.slot.resolved, state, timeout, |state| state.is_pending());
         }
         state.take_result()
-    }
-
-    fn watch_briefly(&self, limit: Duration) {
-        if sys::thread::usable_cores() > 1 {
-            let start = Instant::now();
-            while !self.is_resolved() && start.elapsed() < limit {
-                std::hint::spin_loop();
-            }
-        }
     }
 
     /// Returns whether it has resolved.

@@ -123,10 +123,11 @@ impl<S> Context<S> {
 
     pub(super) fn run_tasks(&mut self, state: &mut S, until: Time) -> TasksRun {
         let messages = self.drain(self.handle.0.messages.len(), until, |cx| {
-            cx.handle.0.messages.pop().map(|message| cx.run_task(message, state))
+            cx.handle.0.messages.pop().as_mut().map(|message| cx.run_task(message, state))
         });
-        let from_other_threads = self.drain(self.handle.0.tasks.len(), until, |cx| {
-            cx.handle.0.tasks.pop().map(|task| cx.run_task(task, state))
+        let mut batch = self.handle.0.tasks.batch();
+        let from_other_threads = self.drain(batch.len(), until, |cx| {
+            cx.handle.0.tasks.pop(&mut batch).as_mut().map(|task| cx.run_task(task, state))
         });
         if from_other_threads > 0 {
             self.handle.0.room.announce();
@@ -159,12 +160,12 @@ impl<S> Context<S> {
     }
 
     #[inline]
-    fn run_task(&mut self, task: Task<S>, state: &mut S) {
-        _ = self.guard(task.origin, |cx| task.run(cx, state));
+    fn run_task(&mut self, task: &mut Task<S>, state: &mut S) {
+        _ = self.guard(task.origin, |cx| task.run.call(cx, state));
     }
 
     #[inline]
-    pub(super) fn run_local(&mut self, task: LocalTask<S>, state: &mut S) {
+    pub(super) fn run_local(&mut self, mut task: LocalTask<S>, state: &mut S) {
         _ = self.guard(task.origin, |cx| task.run.call(cx, state));
     }
 }

@@ -8,14 +8,15 @@ use std::task::Waker;
 use std::time::Duration;
 
 use crossbeam_queue::SegQueue;
-use crossbeam_utils::{Backoff, CachePadded};
+use crossbeam_utils::CachePadded;
 
 use super::clock::{Clock, Time};
 use super::current::{self, LoopId};
 use super::gate::{Barred, Gate, Pass, Room};
 use super::lifecycle::Lifecycle;
 use super::metrics::Metrics;
-use super::task::Queue;
+use super::strategy::{SPIN_WINDOW, spin_while};
+use super::task_queue::Queue;
 use super::{LoopOptions, Rejected, Task, WhenFull};
 use crate::Error;
 use crate::sync::{Mutex, Ordering, lock};
@@ -130,6 +131,21 @@ impl<S> Shared<S> {
     /// Queues a task that must be looked at by `due`, without waiting for room.
     #[inline]
     pub(super) fn offer(&self, task: Task<S>, due: Time) -> Result<(), Refused<S>> {
+        let pushed = match &self.tasks {
+            // A pass would double the cost of a task, and `close` seals the ring.
+            Queue::Ring(ring) if self.gate.is_open() => ring.push(task),
+            _ => Err(task),
+        };
+        match pushed {
+            Ok(()) if self.gate.must_wake_after_update(due.0) => self.wake(),
+            Ok(()) => {}
+            Err(task) => return self.offer_with_pass(task, due),
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn offer_with_pass(&self, task: Task<S>, due: Time) -> Result<(), Refused<S>> {
         let pass = match self.enter() {
             Ok(pass) => pass,
             Err(error) => return Err(Refused::Barred(Rejected::new(error, task))),
@@ -140,16 +156,13 @@ impl<S> Shared<S> {
         pushed.map_err(Refused::Full)
     }
 
-    pub(super) fn offer_until_room(&self, mut task: Task<S>, due: Time) -> Result<(), Refused<S>> {
-        let backoff = Backoff::new();
-        while !backoff.is_completed() {
-            backoff.snooze();
-            match self.offer(task, due) {
-                Err(Refused::Full(back)) => task = back,
-                answer => return answer,
-            }
-        }
-        let mut task = Some(task);
+    pub(super) fn offer_until_room(&self, task: Task<S>, due: Time) -> Result<(), Refused<S>> {
+        // Taking each slot as it is freed would fight the loop for every cache line.
+        spin_while(SPIN_WINDOW, || true);
+        let mut task = match self.offer(task, due) {
+            Err(Refused::Full(back)) => Some(back),
+            answer => return answer,
+        };
         self.room.wait_for(|| match self.offer(task.take()?, due) {
             Err(Refused::Full(back)) => {
                 task = Some(back);
@@ -172,9 +185,23 @@ impl<S> Shared<S> {
         }
     }
 
+    /// Admits nothing more. When it returns, the queues hold all that was ever admitted.
+    pub(super) fn close(&self) {
+        self.gate.close();
+        if let Queue::Ring(ring) = &self.tasks {
+            let plug = || Task::new(|_, _| ());
+            ring.seal(plug, |task| {
+                if task.origin != plug().origin {
+                    self.messages.push(task);
+                }
+            });
+        }
+        self.room.announce();
+    }
+
     #[inline]
     pub(super) fn has_work(&self) -> bool {
-        self.tasks.len() > 0 || !self.messages.is_empty()
+        self.tasks.batch().len() > 0 || !self.messages.is_empty()
     }
 
     #[cold]

@@ -113,8 +113,7 @@ impl<S> Context<S> {
 
     pub(super) fn finish(&mut self, state: &mut S) -> ShutdownReport {
         let shared = &self.handle.0;
-        shared.gate.close();
-        shared.room.announce();
+        shared.close();
         shared.lifecycle.advance(Status::ShutDown);
         // What has been handed over must be told to drain even if the loop was just dropped.
         self.begin_shutdown(Duration::ZERO, Time::default());

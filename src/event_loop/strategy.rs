@@ -1,6 +1,8 @@
 //! How a loop chooses to wait, and when spinning pays.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+use crate::sys;
 
 /// A way to look for ready descriptors. With work pending, each way that would wait just polls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +35,16 @@ impl SelectStrategy for Select {
 
 /// About what a sleep and a wake-up cost.
 pub(super) const SPIN_WINDOW: Duration = Duration::from_micros(10);
+
+/// Spins for at most `limit`, unless there is no other core on which anything could change.
+pub(super) fn spin_while(limit: Duration, is_pending: impl Fn() -> bool) {
+    if sys::thread::usable_cores() > 1 {
+        let start = Instant::now();
+        while is_pending() && start.elapsed() < limit {
+            std::hint::spin_loop();
+        }
+    }
+}
 
 /// A sleep this short, which includes the time to wake, is one that spinning might have saved.
 const PROMPT_SLEEP: Duration = Duration::from_micros(35);

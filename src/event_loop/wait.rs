@@ -1,11 +1,11 @@
 //! The first step of a turn: poll, spin or block, until there is something to do.
 
 use std::io;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::clock::Time;
 use super::queues::TasksRun;
-use super::strategy::{AdaptiveSpin, SPIN_WINDOW};
+use super::strategy::{AdaptiveSpin, SPIN_WINDOW, spin_while};
 use super::{Context, Select, SelectStrategy};
 use crate::sys::{self, ReadyKeys, Wait};
 
@@ -43,10 +43,7 @@ impl Waiter {
     ) -> io::Result<Time> {
         keys.clear();
         if std::mem::take(&mut self.queue_is_busy) {
-            let start = Instant::now();
-            while start.elapsed() < STAY_OFF_QUEUE {
-                std::hint::spin_loop();
-            }
+            spin_while(STAY_OFF_QUEUE, || true);
         }
         let (has_work, is_mid_frame) = (cx.has_work(), std::mem::take(&mut cx.is_mid_frame));
         let select = self.strategy.select(has_work);
