@@ -244,8 +244,7 @@ pub fn netloop_group() -> Result<f64> {
     median_micros(|| {
         let (start, group) = (Instant::now(), EventLoopGroup::builder().threads(4).build()?);
         group.submit_to_all(|_, _| ()).into_iter().try_for_each(|task| task.wait())?;
-        group.shutdown_now().wait()?;
-        group.join()?;
+        drop(group);
         Ok(start.elapsed())
     })
 }
@@ -260,6 +259,24 @@ pub fn tokio_group() -> Result<f64> {
             .into_iter()
             .try_for_each(|task| runtime.block_on(task))?;
         drop(runtime);
+        Ok(start.elapsed())
+    })
+}
+
+/// Four runtimes of one thread, which like a group have a selector each.
+pub fn tokio_runtimes() -> Result<f64> {
+    median_micros(|| {
+        let (start, mut running) = (Instant::now(), Vec::new());
+        for _ in 0..4 {
+            let (runtime, (stop, stopped)) = (runtime()?, tokio::sync::oneshot::channel::<()>());
+            let (task, handle) = (runtime.spawn(async {}), runtime.handle().clone());
+            let thread = std::thread::spawn(move || runtime.block_on(stopped));
+            running.push((task, handle, stop, thread));
+        }
+        running.iter_mut().try_for_each(|(task, handle, ..)| handle.block_on(task))?;
+        // Dropping each `stop` ends its runtime.
+        let threads: Vec<_> = running.into_iter().map(|(.., thread)| thread).collect();
+        threads.into_iter().for_each(|thread| assert!(thread.join().is_ok()));
         Ok(start.elapsed())
     })
 }

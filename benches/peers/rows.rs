@@ -242,7 +242,9 @@ fn extra_threads(cases: &mut Vec<Case>) {
             || local::netloop_offload(256),
             || local::tokio_offload(256),
         ),
-        pair("group", "start and stop 4", "µs", local::netloop_group, local::tokio_group),
+        pair("group", "start and stop 4", "µs", local::netloop_group, local::tokio_group)
+            .run("four tokios", local::tokio_runtimes)
+            .against(&["four tokios"], None),
         pair("connect", "32 at once", "ns", local::netloop_connects, local::tokio_connects),
         Case::new("handle-writes", "64 B", "ns/write")
             .client(move |s| {

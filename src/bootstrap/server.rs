@@ -8,7 +8,7 @@ use super::acceptor::{Acceptor, Destination, Handover};
 use super::listener::{Control, ListeningSocket};
 use super::{Listener, Workers};
 use crate::error::{Describe, invalid};
-use crate::event_loop::is_running_a_loop;
+use crate::event_loop::{is_running_a_loop, start_all};
 use crate::sys::socket::{self, Socket, Type};
 use crate::wire::{Family, SocketFile};
 use crate::{Address, ChannelOptions, Handler, Promise};
@@ -246,7 +246,7 @@ impl<S> Server<S> {
         make: impl Fn(&Address) -> (H::Codec, H) + Send + Sync + 'static,
     ) -> io::Result<Listener> {
         // Now, so that a failure reaches the caller, and the boss never waits for a thread.
-        self.workers.all().iter().try_for_each(|worker| worker.start())?;
+        start_all(self.workers.all()).into_iter().collect::<io::Result<()>>()?;
         let local = sockets[0].local_addr()?;
         let (family, make) = (Family::from(local.domain()), Arc::new(make));
         let inherits_options = inherits_options && family == Family::Ip;

@@ -150,7 +150,7 @@ impl<S> LoopHandle<S> {
     ///
     /// The thread cannot start, which a later call may get past, or the loop has shut down.
     pub fn start(&self) -> io::Result<()> {
-        self.0.start()
+        self.0.start(&mut || ())
     }
 
     /// Changes [`LoopOptions::io_ratio`](super::LoopOptions::io_ratio), from the next turn on.

@@ -44,7 +44,7 @@ pub(crate) use self::current::{LoopId, is_running_a_loop};
 use self::current::{Owning, Running};
 pub use self::handle::LoopHandle;
 pub(crate) use self::latch::Latch;
-pub(crate) use self::launch::Launcher;
+pub(crate) use self::launch::{Launcher, start_all};
 pub use self::lifecycle::{ShutdownReport, Status};
 use self::metrics::TurnTimes;
 pub use self::metrics::{Phase, Snapshot};

@@ -27,8 +27,8 @@ pub(super) const AT_ONCE: Time = Time(0);
 /// The library's own messages that may wait unseen before the loop is woken for them.
 const UNSEEN_MESSAGES: usize = 128;
 
-/// Starts a loop's thread, and returns once the loop exists.
-pub(crate) type Starter = Box<dyn FnMut() -> io::Result<()> + Send>;
+/// Starts a loop's thread, calls its argument if that worked, and returns once the loop exists.
+pub(crate) type Starter = Box<dyn FnMut(&mut dyn FnMut()) -> io::Result<()> + Send>;
 
 /// The group that a loop belongs to.
 pub(crate) trait Parent: Any + Send + Sync {
@@ -95,23 +95,28 @@ impl<S> Shared<S> {
 
     #[inline]
     fn enter(&self) -> io::Result<Pass<'_, Starter>> {
-        self.gate.enter().or_else(|barred| self.start_and_enter(barred))
+        self.gate.enter().or_else(|barred| self.start_and_enter(barred, &mut || ()))
     }
 
     #[cold]
-    fn start_and_enter(&self, barred: Barred) -> io::Result<Pass<'_, Starter>> {
+    fn start_and_enter(
+        &self,
+        barred: Barred,
+        meanwhile: &mut dyn FnMut(),
+    ) -> io::Result<Pass<'_, Starter>> {
         if barred == Barred::Unstarted {
             // The state's factory would be waiting for its own end.
             if current::owns(self.id) {
                 return Err(Error::WouldDeadlock.into());
             }
-            self.gate.start(|starter| starter())?;
+            self.gate.start(|starter| starter(meanwhile))?;
         }
         self.gate.enter().map_err(|_| Error::ShutDown.into())
     }
 
-    pub(super) fn start(&self) -> io::Result<()> {
-        self.enter().map(drop)
+    /// Calls `meanwhile` if it has started a thread, before it waits for that.
+    pub(super) fn start(&self, meanwhile: &mut dyn FnMut()) -> io::Result<()> {
+        self.gate.enter().or_else(|barred| self.start_and_enter(barred, meanwhile)).map(drop)
     }
 
     #[inline]

@@ -9,7 +9,7 @@ use std::{fmt, io, slice};
 
 use super::{Chooser, Loops};
 use crate::error::duplicate;
-use crate::event_loop::{Latch, LoopId, Parent};
+use crate::event_loop::{Latch, LoopId, Parent, start_all};
 use crate::sync::{Mutex, lock};
 use crate::{Context, LoopHandle, Promise, Rejected, Scheduled, ShutdownReport, Status, Task};
 
@@ -120,8 +120,11 @@ impl<S> GroupHandle<S> {
         task: impl FnOnce(&mut Context<S>, &mut S) -> R + Clone + Send + 'static,
     ) -> Vec<Promise<R>> {
         let mut promises = Vec::new();
-        for each in self {
-            promises.push(each.submit(task.clone()));
+        for (each, started) in self.into_iter().zip(start_all(self.loops())) {
+            promises.push(match started {
+                Ok(()) => each.submit(task.clone()),
+                Err(error) => Promise::resolved(Err(error)),
+            });
         }
         promises
     }

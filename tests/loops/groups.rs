@@ -171,3 +171,21 @@ fn a_chooser_of_ones_own_may_answer_out_of_range() {
     let group = with_chooser(PastTheEnd);
     assert_eq!(resolve(group.submit(|cx, _| cx.handle().index())).unwrap(), 2);
 }
+
+#[test]
+fn a_task_for_every_loop_starts_them_side_by_side_and_reports_each_failure() {
+    let building = std::sync::atomic::AtomicUsize::new(0);
+    let make_state = move |index| {
+        building.fetch_add(1, std::sync::atomic::Ordering::SeqCst);
+        wait_until("all are starting", || building.load(std::sync::atomic::Ordering::SeqCst) >= 4);
+        assert_ne!(index, 2, "no state");
+        index
+    };
+    let group = EventLoopGroup::builder().threads(40).build_with(make_state).unwrap();
+    for (index, promise) in group.submit_to_all(|_, index| *index).into_iter().enumerate() {
+        match resolve(promise) {
+            Ok(state) => assert!(state == index && index != 2),
+            Err(error) => assert!(index == 2 && error.to_string().contains("no state"), "{error}"),
+        }
+    }
+}
