@@ -1,6 +1,7 @@
 //! A `Box<dyn Any>` whose downcast is a comparison, and not a virtual call.
 //!
-//! The channel layer is reached through one several times for every message.
+//! The channel layer, and a channel's pipeline, are each reached through one several times for every
+//! message.
 
 use std::any::{Any, TypeId};
 
@@ -13,6 +14,10 @@ pub(crate) struct AnyBox {
 impl AnyBox {
     pub(crate) fn new<T: Any>(value: T) -> AnyBox {
         AnyBox { type_id: TypeId::of::<T>(), value: Box::new(value) }
+    }
+
+    pub(crate) fn into_any(self) -> Box<dyn Any> {
+        self.value
     }
 
     #[inline(always)]

@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use super::deadlines::Kind;
-use super::handler::Encode;
+use super::handler::{AnyPipeline, Encode};
 use super::state::{Conn, Flags, Link};
 use super::{ChannelOptions, Channels, Entry, Handler};
 use crate::error::{Describe, invalid};
@@ -56,8 +56,8 @@ impl<S> Context<S> {
         &mut self,
         key: Key,
     ) -> io::Result<Channel<'_, M, S>> {
-        let encoder = self.entry(key).ok_or(Error::Closed)?.conn.pipeline.encoder();
-        match encoder.downcast_ref() {
+        let encoder = self.entry(key).ok_or(Error::Closed)?.conn.pipeline.encoder;
+        match encoder().downcast_ref() {
             Some(&encode) => Ok(Channel::new(self, key, encode)),
             None => Err(invalid("the channel has been upgraded to another message type")),
         }
@@ -305,7 +305,7 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
 
     /// Returns the channel's codec with its stages, if that is a `P`.
     pub fn codec_mut<P: Pipeline>(&mut self) -> Option<&mut P> {
-        (&mut *self.own().conn.pipeline as &mut dyn Any).downcast_mut()
+        self.own().conn.pipeline.value.get_mut()
     }
 
     /// Returns the channel's handler, if that is an `H` and is not the one whose callback is running.
@@ -321,7 +321,7 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
     pub fn upgrade<H: Handler<S>>(&mut self, codec: H::Codec, handler: H) {
         let mut entry = self.own();
         entry.set(Flags::RESHAPING, true);
-        entry.conn.extras().upgrade = Some((Box::new(codec), Box::new(handler)));
+        entry.conn.extras().upgrade = Some((AnyPipeline::new(codec), Box::new(handler)));
     }
 
     /// Returns the peer's address; while connecting, the address that was asked for.

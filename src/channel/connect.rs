@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use super::deadlines::{Kind, RETRY_DELAY};
+use super::handler::AnyPipeline;
 use super::state::{Conn, Flags, Link, Stream};
 use super::{ChannelHandle, ChannelId, ChannelOptions, Entry, Handler, Out};
 use crate::error::{Describe, describe, invalid};
@@ -154,7 +155,9 @@ impl<S> Context<S> {
         handler: H,
     ) -> Entry<'_, S> {
         let channels = self.channels();
-        let key = channels.streams.insert(Conn::new(stream, (Box::new(codec), Box::new(handler))));
+        let key = channels
+            .streams
+            .insert(Conn::new(stream, (AnyPipeline::new(codec), Box::new(handler))));
         let mut entry = channels.entry(key).expect("it has just been inserted");
         entry.mark_dirty();
         for index in 0..entry.conn.stream.options.0.layers.len() {

@@ -6,6 +6,7 @@ use std::io;
 use super::Channel;
 use super::read::Decoded;
 use crate::pipeline::ScratchBuffers;
+use crate::sys::AnyBox;
 use crate::table::Key;
 use crate::{CloseReason, Context, Event, Input, Output, Pipeline, Timeout};
 
@@ -171,21 +172,24 @@ pub trait Handler<S: 'static = ()>: 'static {
 }
 
 /// Encodes an `M` with the pipeline that it was made for.
-pub(super) type Encode<M> = fn(&mut dyn Any, &M, &mut Output<'_>) -> io::Result<()>;
+pub(super) type Encode<M> = fn(&mut AnyBox, &M, &mut Output<'_>) -> io::Result<()>;
 
-pub(super) trait AnyPipeline: Any {
+pub(super) struct AnyPipeline {
+    pub(super) value: AnyBox,
     /// Returns an `Encode` of the pipeline's outbound message.
-    fn encoder(&self) -> &'static dyn Any;
+    pub(super) encoder: fn() -> &'static dyn Any,
 }
 
-impl<P: Pipeline> AnyPipeline for P {
-    fn encoder(&self) -> &'static dyn Any {
-        const { &(encode::<P> as Encode<P::Out>) }
+impl AnyPipeline {
+    pub(super) fn new<P: Pipeline>(pipeline: P) -> AnyPipeline {
+        let encoder = || const { &(encode::<P> as Encode<P::Out>) } as &dyn Any;
+        AnyPipeline { value: AnyBox::new(pipeline), encoder }
     }
 }
 
+#[inline]
 fn encode<P: Pipeline>(
-    pipeline: &mut dyn Any,
+    pipeline: &mut AnyBox,
     message: &P::Out,
     output: &mut Output<'_>,
 ) -> io::Result<()> {
@@ -193,8 +197,8 @@ fn encode<P: Pipeline>(
 }
 
 #[inline]
-fn typed<P: Pipeline>(pipeline: &mut dyn Any) -> &mut P {
-    pipeline.downcast_mut().expect("a pipeline and its handler are only ever replaced together")
+fn typed<P: Pipeline>(pipeline: &mut AnyBox) -> &mut P {
+    pipeline.get_mut().expect("a pipeline and its handler are only ever replaced together")
 }
 
 pub(super) fn own_channel<H: Handler<S> + ?Sized, S>(
@@ -306,7 +310,7 @@ impl<S: 'static, H: Handler<S>> AnyHandler<S> for H {
         // Apart, so that a stage's panic cannot cost the handler its `on_close`.
         _ = cx.guard(std::any::type_name::<H::Codec>(), |cx| {
             if let Some(entry) = cx.entry(key) {
-                typed::<H::Codec>(&mut *entry.conn.pipeline).closed(&reason);
+                typed::<H::Codec>(&mut entry.conn.pipeline.value).closed(&reason);
             }
         });
         self.on_close(&mut own_channel::<H, S>(cx, key), state, reason);

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::io;
 
+use super::handler::AnyPipeline;
 use super::holds::wrong_handler;
 use super::notices::Notice;
 use super::state::{Conn, Extras, Flags, Link, Luggage, Parts, Stream};
@@ -79,9 +80,9 @@ fn pack<H, S: 'static>((pipeline, handler): Parts<S>) -> Option<Packed<S>>
 where
     H: Handler<S, Codec: Send> + Send,
 {
-    let pipeline = (pipeline as Box<dyn Any>).downcast::<H::Codec>().ok()?;
+    let pipeline = pipeline.value.into_any().downcast::<H::Codec>().ok()?;
     let handler = (handler as Box<dyn Any>).downcast::<H>().ok()?;
-    Some(Box::new(move || (pipeline as _, handler as _)))
+    Some(Box::new(move || (AnyPipeline::new(*pipeline), handler as _)))
 }
 
 impl<S> Context<S> {

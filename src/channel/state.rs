@@ -134,7 +134,7 @@ pub(super) struct Stream {
 
 pub(super) struct Conn<S: 'static> {
     pub(super) stream: Stream,
-    pub(super) pipeline: Box<dyn AnyPipeline>,
+    pub(super) pipeline: AnyPipeline,
     /// Lifted out while it runs.
     pub(super) handler: Option<Box<dyn AnyHandler<S>>>,
     pub(super) extras: Option<Box<Extras<S>>>,
@@ -159,7 +159,7 @@ pub(super) struct Luggage<S: 'static> {
     pub(super) on_ready: Option<Box<dyn FnOnce(io::Result<()>) + Send>>,
 }
 
-pub(super) type Parts<S> = (Box<dyn AnyPipeline>, Box<dyn AnyHandler<S>>);
+pub(super) type Parts<S> = (AnyPipeline, Box<dyn AnyHandler<S>>);
 
 pub(super) struct Extras<S: 'static> {
     pub(super) luggage: Luggage<S>,

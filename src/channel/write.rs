@@ -1,11 +1,11 @@
 //! The way out: encoding into the queue, the limits on it, and sending.
 
-use std::any::Any;
 use std::io;
 
 use super::state::{Flags, Link, Writing};
 use super::{Channels, Entry};
 use crate::error::{describe, duplicate};
+use crate::sys::AnyBox;
 use crate::table::Key;
 use crate::wire::{Checkpoint, Outbound, Progress};
 use crate::{Context, Error, Event, Output, Pipeline, unwind};
@@ -27,7 +27,7 @@ impl<S> Context<S> {
     pub(super) fn write_to(
         &mut self,
         key: Key,
-        put: impl FnOnce(&mut dyn Any, &mut Output<'_>) -> io::Result<()>,
+        put: impl FnOnce(&mut AnyBox, &mut Output<'_>) -> io::Result<()>,
     ) -> io::Result<()> {
         let channels = self.channels();
         if !channels.streams.get(key).is_some_and(|conn| conn.stream.takes_writes()) {
@@ -48,7 +48,7 @@ impl<S> Channels<S> {
     pub(super) fn run_stages<R>(
         &mut self,
         key: Key,
-        run: impl FnOnce(&mut dyn Any, &mut Output<'_>) -> io::Result<R>,
+        run: impl FnOnce(&mut AnyBox, &mut Output<'_>) -> io::Result<R>,
     ) -> io::Result<R> {
         let mut entry = self.entry(key).ok_or(Error::Closed)?;
         let result = entry.run_with_output(run);
@@ -63,7 +63,7 @@ impl<S> Channels<S> {
     pub(super) fn run_decoder<P: Pipeline, R>(
         &mut self,
         key: Key,
-        run: impl FnOnce(&mut dyn Any, &mut Output<'_>) -> io::Result<R>,
+        run: impl FnOnce(&mut AnyBox, &mut Output<'_>) -> io::Result<R>,
     ) -> Option<io::Result<R>> {
         let conn = self.streams.get_mut(key).filter(|conn| conn.stream.may_decode())?;
         if P::HAS_STAGES {
@@ -71,7 +71,7 @@ impl<S> Channels<S> {
         }
         // A bare codec cannot answer, so there is nothing to account for.
         let mut output = Output::new(&mut conn.stream.output, &mut self.common.outbound, None);
-        Some(run(&mut *conn.pipeline, &mut output))
+        Some(run(&mut conn.pipeline.value, &mut output))
     }
 }
 
@@ -89,7 +89,7 @@ impl<S> Entry<'_, S> {
     #[inline]
     fn run_with_output<R>(
         &mut self,
-        run: impl FnOnce(&mut dyn Any, &mut Output<'_>) -> io::Result<R>,
+        run: impl FnOnce(&mut AnyBox, &mut Output<'_>) -> io::Result<R>,
     ) -> io::Result<R> {
         let is_unobstructed = self.is_unobstructed();
         let stream = &mut self.conn.stream;
@@ -97,7 +97,7 @@ impl<S> Entry<'_, S> {
         let before = stream.output.as_deref().map(measure).unwrap_or_default();
         let direct = is_unobstructed.then_some(&stream.transport);
         let mut output = Output::new(&mut stream.output, &mut self.common.outbound, direct);
-        let result = run(&mut *self.conn.pipeline, &mut output);
+        let result = run(&mut self.conn.pipeline.value, &mut output);
         let sent_directly = output.finish();
 
         let is_ordinary = result.is_ok() && sent_directly.is_none() && is_unobstructed;

@@ -96,7 +96,17 @@ impl Delimited {
         Delimited { delimiter: Finder::new(delimiter).into_owned().into(), max, searched: 0 }
     }
 
+    #[inline]
+    fn find(&self, bytes: &[u8]) -> Option<usize> {
+        match self.delimiter.needle() {
+            // The finder would get there too, through two more calls for each frame.
+            &[byte] => memchr::memchr(byte, bytes),
+            _ => self.delimiter.find(bytes),
+        }
+    }
+
     /// Whether a delimiter would begin inside `frame` and end inside the delimiter after it.
+    #[inline]
     fn overlaps_end(&self, frame: &[u8]) -> bool {
         let delimiter = self.delimiter.needle();
         (1..delimiter.len()).any(|split| {
@@ -113,7 +123,7 @@ impl Codec for Delimited {
     fn decode<'a>(&mut self, input: &mut Input<'a>) -> io::Result<Option<&'a [u8]>> {
         let (bytes, width) = (input.bytes(), self.delimiter.needle().len());
         let from = if self.searched <= bytes.len() { self.searched } else { 0 };
-        let end = self.delimiter.find(&bytes[from..]).map(|found| from + found);
+        let end = self.find(&bytes[from..]).map(|found| from + found);
         let shortest_frame = end.unwrap_or(bytes.len().saturating_sub(width - 1));
         if shortest_frame > self.max {
             return Err(Error::FrameTooLong { limit: self.max }.into());
@@ -124,7 +134,7 @@ impl Codec for Delimited {
 
     #[inline]
     fn encode(&mut self, frame: &[u8], output: &mut Output<'_>) -> io::Result<()> {
-        if self.delimiter.find(frame).is_some() || self.overlaps_end(frame) {
+        if self.find(frame).is_some() || self.overlaps_end(frame) {
             return Err(invalid("a frame to be written holds the delimiter"));
         }
         output.put_all([frame, self.delimiter.needle()]);
