@@ -288,6 +288,10 @@ fn extra_streams(cases: &mut Vec<Case>) {
             .server("netloop", netloop::unix_echo)
             .server("tokio", || tokio::unix_echo(64))
             .against(&["tokio"], 1.0),
+        cpu_per_message("threads", "a group of one", load(100, 64))
+            .server("netloop", || netloop::group_echo(1))
+            .server("own thread", netloop::echo)
+            .against(&["own thread"], None),
         best(cpu_per_message("large", "1 MiB", load(1, MIB)), MIB),
         best(
             cpu_per_message("among-idle", "100 and 15000", Load { idle: 15_000, ..load(100, 64) }),

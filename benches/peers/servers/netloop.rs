@@ -7,8 +7,8 @@ use std::sync::{Arc, mpsc};
 use netloop::codec::{Delimited, LengthField, Lines, Raw, Utf8};
 use netloop::{
     Address, Channel, ChannelHandle, ChannelId, ChannelOptions, Datagram, DatagramHandler,
-    EventLoopGroup, Handler, LoopOptions, Packet, Pipeline, Scratch, Select, Server, Sink, Stage,
-    Staged,
+    EventLoop, EventLoopGroup, Handler, LoopOptions, Packet, Pipeline, Scratch, Select, Server,
+    Sink, Stage, Staged,
 };
 
 use super::{
@@ -20,7 +20,7 @@ pub fn one_loop<S: Default>() -> io::Result<EventLoopGroup<S>> {
     EventLoopGroup::builder().threads(1).build_with(|_| S::default())
 }
 
-fn serve_on<S: 'static, H: Handler<S>>(
+fn listen<S: 'static, H: Handler<S>>(
     server: Server<S>,
     address: impl Into<Address>,
     make: impl Fn() -> (H::Codec, H) + Send + Sync + 'static,
@@ -30,15 +30,30 @@ fn serve_on<S: 'static, H: Handler<S>>(
         Some(address) => println!("{address}"),
         None => println!("{}", scratch_path().display()),
     }
-    loop {
-        std::thread::park();
-    }
+    Ok(())
+}
+
+/// Runs one loop on this thread, as the peers do. A second thread in the process would make each
+/// system call dearer, in the C library and in the kernel's table of descriptors.
+fn serve_on<S: Default + 'static, H: Handler<S>>(
+    configure: impl FnOnce(Server<S>) -> Server<S>,
+    address: impl Into<Address>,
+    make: impl Fn() -> (H::Codec, H) + Send + Sync + 'static,
+) -> Result {
+    let mut event_loop = EventLoop::new(S::default())?;
+    listen(configure(Server::new(event_loop.handle())), address, make)?;
+    Ok(event_loop.run().map(drop)?)
 }
 
 fn serve<S: Default + 'static, H: Handler<S>>(
     make: impl Fn() -> (H::Codec, H) + Send + Sync + 'static,
 ) -> Result {
-    serve_on(Server::new(&one_loop()?), LOOPBACK, make)
+    serve_on(|server| server, LOOPBACK, make)
+}
+
+fn echo_on(group: EventLoopGroup) -> Result {
+    listen(Server::new(&group), LOOPBACK, || echoing(Raw))?;
+    Ok(group.join().map(drop)?)
 }
 
 /// Calls a function with each message.
@@ -72,26 +87,30 @@ pub fn echo() -> Result {
 }
 
 pub(super) fn echo_with(options: ChannelOptions) -> Result {
-    serve_on(Server::new(&one_loop()?).options(options), LOOPBACK, || echoing(Raw))
+    serve_on(|server| server.options(options), LOOPBACK, || echoing(Raw))
 }
 
 pub fn unix_echo() -> Result {
-    serve_on(Server::new(&one_loop()?), scratch_path().as_path(), || echoing(Raw))
+    serve_on(|server| server, scratch_path().as_path(), || echoing(Raw))
 }
 
 pub fn four_loops(spins: bool) -> Result {
     let default = LoopOptions::new();
     let options = if spins { default } else { default.select_strategy(Select::Block) };
-    let group = EventLoopGroup::builder().threads(4).options(options).build()?;
-    serve_on(Server::new(&group), LOOPBACK, || echoing(Raw))
+    echo_on(EventLoopGroup::builder().threads(4).options(options).build()?)
+}
+
+pub fn group_echo(loops: usize) -> Result {
+    echo_on(EventLoopGroup::builder().threads(loops).build()?)
 }
 
 pub fn per_loop() -> Result {
-    serve_on(Server::new(&one_loop()?).per_loop(), LOOPBACK, || echoing(Raw))
+    serve_on(Server::per_loop, LOOPBACK, || echoing(Raw))
 }
 
 pub fn boss() -> Result {
-    serve_on(Server::new(&one_loop()?).boss(&one_loop::<()>()?), LOOPBACK, || echoing(Raw))
+    let boss = one_loop::<()>()?;
+    serve_on(|server| server.boss(&boss), LOOPBACK, || echoing(Raw))
 }
 
 pub fn length_frames() -> Result {
@@ -228,11 +247,8 @@ pub fn udp() -> Result {
         }
     }
 
-    let group = one_loop()?;
-    let bound = group.submit(|cx, _| {
-        let id = cx.bind_datagram(LOOPBACK, Bursts(bursts()))?;
-        cx.datagram(id)?.local_address()
-    });
-    println!("{}", bound.wait()??);
-    Ok(group.join().map(drop)?)
+    let mut event_loop = EventLoop::new(())?;
+    let id = event_loop.bind_datagram(LOOPBACK, Bursts(bursts()))?;
+    println!("{}", event_loop.datagram(id)?.local_address()?);
+    Ok(event_loop.run().map(drop)?)
 }
