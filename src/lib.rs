@@ -58,7 +58,7 @@ pub use bootstrap::{Client, Listener, Server, Workers};
 pub use bytes::Bytes;
 pub use channel::{
     Channel, ChannelHandle, ChannelId, ChannelOptions, Datagram, DatagramHandler, DatagramId,
-    DatagramOptions, Handler, Packet,
+    DatagramOptions, DatagramPeer, Handler, Packet,
 };
 pub use error::Error;
 pub use event_loop::{

@@ -1,11 +1,18 @@
 //! Datagram calls: batched receive, and plain and segmented send.
 
 use std::io;
+use std::net::IpAddr;
+use std::os::fd::AsRawFd;
 
 use arrayvec::ArrayVec;
+use socket2::SockAddrStorage;
 
-use super::retry_interrupted;
+use super::control::{self, Control};
 use super::socket::{SockAddr, Socket};
+use super::{check, local_ip, retry_interrupted};
+
+/// Room for the local address, and for what else the user may have turned on.
+const CONTROL_BYTES: usize = 128;
 
 /// How many datagrams one receive can take.
 pub(crate) const BATCH: usize = if cfg!(mmsg) { 16 } else { 1 };
@@ -21,90 +28,128 @@ pub(crate) struct Received {
     pub(crate) len: usize,
     pub(crate) truncated: bool,
     pub(crate) from: SockAddr,
+    pub(crate) local_ip: Option<IpAddr>,
+}
+
+/// All that the kernel writes for one datagram, beside its header.
+struct Slot {
+    bytes: libc::iovec,
+    from: SockAddrStorage,
+    /// Only for IP sockets: a Unix socket's peer could put descriptors in it.
+    control: Option<Control<CONTROL_BYTES>>,
+}
+
+impl Slot {
+    fn new(bytes: &mut [u8], wants_local_ip: bool) -> Slot {
+        let bytes = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+        Slot { bytes, from: SockAddrStorage::zeroed(), control: wants_local_ip.then(Control::new) }
+    }
+
+    fn header(&mut self) -> libc::msghdr {
+        let mut header = control::header_for(&mut self.bytes);
+        header.msg_namelen = self.from.size_of();
+        header.msg_name = (&raw mut self.from).cast();
+        if let Some(control) = &mut self.control {
+            control.lend_to(&mut header);
+        }
+        header
+    }
+
+    /// # Safety
+    ///
+    /// `header` is the slot's own, and a receive has succeeded with it.
+    unsafe fn finish(self, header: &libc::msghdr, len: usize) -> Received {
+        Received {
+            len: len.min(self.bytes.iov_len),
+            truncated: header.msg_flags & libc::MSG_TRUNC != 0,
+            // SAFETY: the kernel has written an address of this length into zeroed storage.
+            from: unsafe { SockAddr::new(self.from, header.msg_namelen) },
+            local_ip: self.control.and_then(|it| it.received(header).find_map(local_ip::decode)),
+        }
+    }
 }
 
 /// Receives up to [`BATCH`] datagrams, each into its own `slot_bytes` of `buffer`.
 pub(crate) fn receive_batch(
     socket: &Socket,
-    buffer: &mut [u8],
-    slot_bytes: usize,
+    wants_local_ip: bool,
+    (buffer, slot_bytes): (&mut [u8], usize),
     received: &mut ArrayVec<Received, BATCH>,
 ) -> io::Result<()> {
     #[cfg(mmsg)]
-    match receive_many(socket, buffer, slot_bytes, received) {
-        // A sandbox may forbid the call.
-        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOSYS | libc::EPERM)) => {}
-        result => return result,
+    {
+        let slots = buffer.chunks_exact_mut(slot_bytes).take(received.remaining_capacity());
+        match receive_many(socket, slots.map(|slot| Slot::new(slot, wants_local_ip)), received) {
+            // A sandbox may forbid the call.
+            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOSYS | libc::EPERM)) => {}
+            result => return result,
+        }
     }
-    receive_one(socket, buffer, slot_bytes, received)
+    let mut slot = Slot::new(&mut buffer[..slot_bytes], wants_local_ip);
+    let mut header = slot.header();
+    let len = retry_interrupted(|| {
+        // SAFETY: the header points to buffers of the stated sizes, which outlive the call.
+        check(unsafe { libc::recvmsg(socket.as_raw_fd(), &raw mut header, 0) })
+    })?;
+    // SAFETY: the receive has just succeeded.
+    received.push(unsafe { slot.finish(&header, len) });
+    Ok(())
 }
 
 #[cfg(mmsg)]
 fn receive_many(
     socket: &Socket,
-    buffer: &mut [u8],
-    slot_bytes: usize,
+    slots: impl Iterator<Item = Slot>,
     received: &mut ArrayVec<Received, BATCH>,
 ) -> io::Result<()> {
-    use socket2::SockAddrStorage;
-    use std::os::fd::AsRawFd;
-
-    let mut slots: ArrayVec<(libc::iovec, SockAddrStorage), BATCH> = buffer
-        .chunks_exact_mut(slot_bytes)
-        .take(received.remaining_capacity())
-        .map(|slot| libc::iovec { iov_base: slot.as_mut_ptr().cast(), iov_len: slot.len() })
-        .map(|iov| (iov, SockAddrStorage::zeroed()))
-        .collect();
-    let mut headers: ArrayVec<libc::mmsghdr, BATCH> = ArrayVec::new();
-    for (iov, address) in &mut slots {
-        // SAFETY: all its fields are integers or raw pointers, and some systems have private ones.
-        let mut header: libc::mmsghdr = unsafe { std::mem::zeroed() };
-        header.msg_hdr.msg_namelen = address.size_of();
-        header.msg_hdr.msg_name = std::ptr::from_mut(address).cast();
-        header.msg_hdr.msg_iov = iov;
-        header.msg_hdr.msg_iovlen = 1;
-        headers.push(header);
-    }
+    let mut slots: ArrayVec<Slot, BATCH> = slots.collect();
+    let with_header = |slot: &mut Slot| libc::mmsghdr { msg_hdr: slot.header(), msg_len: 0 };
+    let mut headers: ArrayVec<_, BATCH> = slots.iter_mut().map(with_header).collect();
     let count = retry_interrupted(|| {
         let (fd, len) = (socket.as_raw_fd(), headers.len());
-        // SAFETY: each header points to a slot and an address of the stated sizes, and they all
-        // outlive the call.
-        super::check(unsafe {
+        // SAFETY: each header points to buffers of the stated sizes, which outlive the call.
+        check(unsafe {
             libc::recvmmsg(fd, headers.as_mut_ptr(), len as _, 0, std::ptr::null_mut())
         })
     })?;
-    for (header, (_, address)) in headers.iter().zip(slots).take(count) {
-        #[allow(clippy::unnecessary_cast, reason = "the length's type differs between systems")]
-        received.push(Received {
-            len: (header.msg_len as usize).min(slot_bytes),
-            truncated: header.msg_hdr.msg_flags & libc::MSG_TRUNC != 0,
-            // SAFETY: the kernel has written an address of this length into zeroed storage.
-            from: unsafe { SockAddr::new(address, header.msg_hdr.msg_namelen) },
-        });
+    for (header, slot) in headers.iter().zip(slots.drain(..count)) {
+        // SAFETY: the receive has succeeded for the first `count`.
+        received.push(unsafe { slot.finish(&header.msg_hdr, header.msg_len as _) });
     }
     Ok(())
 }
 
-/// Receives one datagram into the first `slot_bytes` of `buffer`.
-fn receive_one(
+/// Sends to the connected peer if `to` is `None`. With `segment_bytes`, `data` goes as datagrams of
+/// that size, of which the last may be shorter; all go, or none.
+pub(crate) fn send(
     socket: &Socket,
-    buffer: &mut [u8],
-    slot_bytes: usize,
-    received: &mut ArrayVec<Received, BATCH>,
+    data: &[u8],
+    to: Option<&SockAddr>,
+    source: Option<IpAddr>,
+    segment_bytes: Option<u16>,
 ) -> io::Result<()> {
-    let slot = std::ptr::from_mut(&mut buffer[..slot_bytes]) as *mut [std::mem::MaybeUninit<u8>];
-    // SAFETY: the layouts are the same, and socket2 promises to write only initialised bytes.
-    let mut slot = [socket2::MaybeUninitSlice::new(unsafe { &mut *slot })];
-    let (len, flags, from) = retry_interrupted(|| socket.recv_from_vectored(&mut slot))?;
-    received.push(Received { len: len.min(slot_bytes), truncated: flags.is_truncated(), from });
-    Ok(())
-}
-
-/// Sends one datagram, to the connected peer if `to` is `None`.
-pub(crate) fn send(socket: &Socket, data: &[u8], to: Option<&SockAddr>) -> io::Result<()> {
-    retry_interrupted(|| match to {
-        Some(to) => socket.send_to_with_flags(data, to, libc::MSG_NOSIGNAL),
-        None => socket.send_with_flags(data, libc::MSG_NOSIGNAL),
+    let mut control = Control::<CONTROL_BYTES>::new();
+    if let Some(source) = source {
+        local_ip::push(&mut control, source);
+    }
+    match segment_bytes {
+        #[cfg(udp_gso)]
+        Some(bytes) => control.push((libc::SOL_UDP, libc::UDP_SEGMENT), bytes),
+        #[cfg(not(udp_gso))]
+        Some(_) => return Err(io::ErrorKind::Unsupported.into()),
+        None => {}
+    }
+    let parts = [io::IoSlice::new(data)];
+    retry_interrupted(|| match (control.pushed(), to) {
+        ([], Some(to)) => socket.send_to_with_flags(data, to, libc::MSG_NOSIGNAL),
+        ([], None) => socket.send_with_flags(data, libc::MSG_NOSIGNAL),
+        (control, to) => {
+            let mut header = socket2::MsgHdr::new().with_buffers(&parts).with_control(control);
+            if let Some(to) = to {
+                header = header.with_addr(to);
+            }
+            socket.sendmsg(&header, libc::MSG_NOSIGNAL)
+        }
     })
     .map(drop)
 }
@@ -118,45 +163,6 @@ pub(crate) fn can_segment(socket: &Socket) -> bool {
     {
         _ = socket;
         false
-    }
-}
-
-/// Sends `data` as datagrams of `segment_bytes` each; the last may be shorter. All go, or none.
-pub(crate) fn send_segmented(
-    socket: &Socket,
-    data: &[u8],
-    segment_bytes: u16,
-    to: Option<&SockAddr>,
-) -> io::Result<()> {
-    #[cfg(udp_gso)]
-    {
-        // The padding is a field, because implicit padding is never initialised.
-        #[repr(C)]
-        struct Control(libc::cmsghdr, u16, [u8; size_of::<usize>() - size_of::<u16>()]);
-        const _: () =
-            assert!(size_of::<Control>() == size_of::<libc::cmsghdr>() + size_of::<usize>());
-        // SAFETY: all its fields are integers, and some systems have private ones.
-        let mut control: Control = unsafe { std::mem::zeroed() };
-        // SAFETY: `CMSG_LEN` only does arithmetic.
-        control.0.cmsg_len = unsafe { libc::CMSG_LEN(size_of::<u16>() as u32) } as _;
-        control.0.cmsg_level = libc::SOL_UDP;
-        control.0.cmsg_type = libc::UDP_SEGMENT;
-        control.1 = segment_bytes;
-        // SAFETY: every byte of `control` belongs to a field, and it outlives the slice.
-        let control = unsafe {
-            std::slice::from_raw_parts((&raw const control).cast::<u8>(), size_of::<Control>())
-        };
-        let parts = [io::IoSlice::new(data)];
-        let mut header = socket2::MsgHdr::new().with_buffers(&parts).with_control(control);
-        if let Some(to) = to {
-            header = header.with_addr(to);
-        }
-        retry_interrupted(|| socket.sendmsg(&header, libc::MSG_NOSIGNAL)).map(drop)
-    }
-    #[cfg(not(udp_gso))]
-    {
-        _ = (socket, data, segment_bytes, to);
-        Err(io::ErrorKind::Unsupported.into())
     }
 }
 

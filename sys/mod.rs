@@ -20,8 +20,10 @@
 
 pub(crate) mod ancillary;
 mod any_box;
+mod control;
 pub(crate) mod datagram;
 mod inline_fn;
+pub(crate) mod local_ip;
 mod ready;
 mod selector;
 pub(crate) mod signal;

@@ -28,7 +28,9 @@ use std::os::fd::OwnedFd;
 
 pub use self::api::{Channel, ChannelId};
 use self::datagram::Datagrams;
-pub use self::datagram::{Datagram, DatagramHandler, DatagramId, DatagramOptions, Packet};
+pub use self::datagram::{
+    Datagram, DatagramHandler, DatagramId, DatagramOptions, DatagramPeer, Packet,
+};
 pub use self::handler::Handler;
 pub(crate) use self::handler::Out;
 use self::notices::Notice;

@@ -433,3 +433,32 @@ fn a_socket_opened_during_a_shutdown_is_told_to_drain() {
     let report = event_loop.run().unwrap();
     assert_eq!((report.channels_drained, report.channels_cut), (1, 0));
 }
+
+/// All of 127/8 is Linux's loopback, which so stands for a host with several addresses.
+#[test]
+#[cfg(target_os = "linux")]
+fn a_wildcard_socket_replies_from_the_address_that_was_asked() {
+    const TWICE: Reaction = |socket, packet| {
+        let (data, peer) = (packet.data.to_vec(), packet.from.clone());
+        let id = socket.id();
+        socket.schedule(ms(1), move |cx, _| cx.datagram(id).unwrap().send_to(&data, peer).unwrap());
+        (0..2).try_for_each(|_| socket.send_to(packet.data, packet.from))
+    };
+    for wildcard in ["0.0.0.0:0", "[::]:0"].into_iter().take(1 + usize::from(has_ipv6())) {
+        let mut rig = Rig::bind(wildcard, DatagramOptions::new(), TWICE);
+        let (port, peer) = (rig.address().port(), udp_socket());
+        peer.set_nonblocking(true).and(peer.set_broadcast(true)).unwrap();
+        // No datagram can come from a broadcast address, so there the kernel picks.
+        let routes = [("127.0.0.2", 2), ("127.0.0.3", 3), ("127.255.255.255", 1)];
+        for (asked, replier) in routes {
+            peer.send_to(b"who?", (asked, port)).unwrap();
+            let mut replies = Vec::new();
+            rig.turn_until(|_| {
+                replies.extend(std::iter::from_fn(|| peer.recv_from(&mut [0; 9]).ok()));
+                replies.len() == 3
+            });
+            assert_eq!(replies, [(4, SocketAddr::from(([127, 0, 0, replier], port))); 3]);
+        }
+        assert_eq!(rig.log.all(), [(); 3].map(|()| message("who?")));
+    }
+}

@@ -5,7 +5,8 @@ use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::{fmt, io};
 
-use super::{DatagramOptions, Endpoint, Stage};
+use super::endpoint::{Endpoint, Stage};
+use super::{DatagramOptions, DatagramPeer, Packet};
 use crate::channel::Channels;
 use crate::error::{Describe, invalid};
 use crate::event_loop::LoopId;
@@ -19,18 +20,6 @@ use crate::{Address, CloseReason, Context, Error};
 pub struct DatagramId {
     owner: LoopId,
     key: Key,
-}
-
-/// A datagram that has arrived.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Packet<'a> {
-    /// Its bytes, which may be none.
-    pub data: &'a [u8],
-    /// Who sent it.
-    pub from: &'a Address,
-    /// Whether it was longer than [`DatagramOptions::max_datagram`], and has lost the rest.
-    pub is_truncated: bool,
 }
 
 /// What a datagram socket does, on a loop whose state is `S`.
@@ -88,7 +77,9 @@ pub trait DatagramHandler<S: 'static = ()>: 'static {
 
     /// The socket has closed. This comes exactly once, and last. By default a failure is logged.
     fn on_close(&mut self, cx: &mut Context<S>, state: &mut S, reason: CloseReason) {
-        reason.error().into_iter().for_each(|error| log::warn!("datagram socket closed: {error}"));
+        if let Some(error) = reason.error() {
+            log::warn!("datagram socket closed: {error}");
+        }
     }
 }
 
@@ -165,7 +156,7 @@ impl<S> Context<S> {
     ) -> io::Result<DatagramId> {
         self.check_open()?;
         let endpoint =
-            Endpoint::new(socket, file, *options, Box::new(handler), std::any::type_name::<H>());
+            Endpoint::new(socket, file, *options, Box::new(handler), std::any::type_name::<H>())?;
         let is_late = !self.is_serving();
         let (channels, selector) = self.channels_and_selector();
         let key = channels.datagrams.insert(endpoint, selector)?;
@@ -216,10 +207,10 @@ impl<S> Datagram<'_, S> {
     /// [full](DatagramOptions::max_output), or the socket is closed. A later failure goes to
     /// [`on_error`](DatagramHandler::on_error).
     #[inline]
-    pub fn send_to(&mut self, data: &[u8], to: impl Into<Address>) -> io::Result<()> {
+    pub fn send_to(&mut self, data: &[u8], to: impl Into<DatagramPeer>) -> io::Result<()> {
         let to = to.into();
-        if to.ip().is_none() {
-            to.to_raw().describe(format_args!("send a datagram to {to}"))?;
+        if to.address.ip().is_none() {
+            to.address.to_raw().describe(format_args!("send a datagram to {to}"))?;
         }
         self.cx.channels().datagrams.send(self.key, data, Some(to))
     }

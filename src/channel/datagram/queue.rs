@@ -6,9 +6,10 @@
 use std::collections::VecDeque;
 use std::io;
 
-use crate::Address;
+use super::DatagramPeer;
 use crate::error::{describe, duplicate};
 use crate::sys::datagram::{self, MAX_SEGMENTED_BYTES, MAX_SEGMENTS};
+use crate::sys::local_ip;
 use crate::sys::socket::{self, Socket};
 use crate::wire::Progress;
 
@@ -18,7 +19,7 @@ const SENDS_PER_FLUSH: usize = 1024;
 struct Queued {
     len: usize,
     /// `None` for the connected peer.
-    to: Option<Address>,
+    to: Option<DatagramPeer>,
 }
 
 pub(super) struct SendQueue {
@@ -63,7 +64,7 @@ impl SendQueue {
         self.datagrams.shrink_to_fit();
     }
 
-    pub(super) fn push(&mut self, data: &[u8], to: Option<Address>) {
+    pub(super) fn push(&mut self, data: &[u8], to: Option<DatagramPeer>) {
         if self.start > self.bytes.len() / 2 {
             self.bytes.drain(..std::mem::take(&mut self.start));
         }
@@ -134,11 +135,11 @@ impl SendQueue {
             let Some(first) = self.datagrams.front() else { break };
             let ((count, bytes), len) = (self.run(first), first.len);
             let data = &self.bytes[self.start..][..bytes];
-            let to = first.to.as_ref().map(Address::to_raw).transpose();
-            let result = to.and_then(|to| match count {
-                1 => datagram::send(socket, data, to.as_ref()),
-                _ => datagram::send_segmented(socket, data, len as u16, to.as_ref()),
-            });
+            let to = first.to.as_ref().map(|to| to.address.to_raw()).transpose();
+            let source = first.to.as_ref().and_then(|to| to.local_ip);
+            let segment_bytes = (count > 1).then_some(len as u16);
+            let result =
+                to.and_then(|to| datagram::send(socket, data, to.as_ref(), source, segment_bytes));
             match (result, std::mem::take(&mut is_retry)) {
                 (Ok(()), _) => self.pop(count),
                 (Err(error), _) if error.kind() == io::ErrorKind::WouldBlock => {
@@ -147,6 +148,12 @@ impl SendQueue {
                 (Err(error), _) if socket::is_out_of_buffers(&error) => return Progress::Starved,
                 (Err(error), _) if count > 1 && datagram::refuses_segmentation(&error) => {
                     self.unsegmentable_from = len;
+                }
+                (Err(error), _) if source.is_some() && local_ip::is_refused(&error) => {
+                    // Routing picks another.
+                    if let Some(to) = &mut self.datagrams[0].to {
+                        to.local_ip = None;
+                    }
                 }
                 (Err(error), false) if datagram::may_be_earlier_error(&error) => {
                     self.report(error);

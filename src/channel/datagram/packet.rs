@@ -1,0 +1,57 @@
+//! A datagram that has arrived, and the way back to its sender.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use crate::Address;
+
+/// A datagram that has arrived.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Packet<'a> {
+    /// Its bytes, which may be none.
+    pub data: &'a [u8],
+    /// Who sent it. Clone this to reply later.
+    pub from: &'a DatagramPeer,
+    /// Whether it was longer than [`max_datagram`](super::DatagramOptions::max_datagram), and has lost
+    /// the rest.
+    pub is_truncated: bool,
+}
+
+/// Where a datagram came from, or goes to. Whatever converts to an [`Address`] converts to this.
+///
+/// One from a [`Packet`] also knows which of the host's addresses the peer wrote to, and what is sent
+/// to it leaves from that one. So replies get through even from a socket that is bound to `0.0.0.0`
+/// or `[::]`. To ask only who the peer is, compare its [`address`](Self::address).
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct DatagramPeer {
+    pub(super) address: Address,
+    pub(super) local_ip: Option<IpAddr>,
+}
+
+impl DatagramPeer {
+    /// Returns the peer's address.
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+}
+
+impl<A: Into<Address>> From<A> for DatagramPeer {
+    #[inline]
+    fn from(address: A) -> DatagramPeer {
+        DatagramPeer { address: address.into(), local_ip: None }
+    }
+}
+
+impl From<&DatagramPeer> for DatagramPeer {
+    #[inline]
+    fn from(peer: &DatagramPeer) -> DatagramPeer {
+        peer.clone()
+    }
+}
+
+impl fmt::Display for DatagramPeer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.address.fmt(f)
+    }
+}

@@ -1,0 +1,214 @@
+//! A datagram socket's part in a turn: receiving, flushing, and calling its handler.
+
+use std::io;
+use std::os::fd::AsFd;
+
+use arrayvec::ArrayVec;
+
+use super::endpoint::{Endpoint, Gate, Stage};
+use super::{Datagram, DatagramHandler, DatagramPeer, Packet};
+use crate::channel::DATAGRAM_TAG;
+use crate::error::describe;
+use crate::event_loop::Time;
+use crate::sys::datagram::{self, BATCH};
+use crate::sys::{Interest, Ready, Trigger};
+use crate::table::Key;
+use crate::{Address, CloseReason, Context};
+
+/// One socket's share of a turn.
+const PACKETS_PER_TURN: usize = 64;
+
+/// What an idle socket's queue may keep.
+const KEPT_QUEUE_BYTES: usize = 128 * 1024;
+
+impl<S> Context<S> {
+    fn endpoint(&mut self, key: Key) -> Option<&mut Endpoint<S>> {
+        self.channels().datagrams.endpoints.get_mut(key)
+    }
+
+    /// Runs `f` with the handler of an open socket lifted out. Its panic ends the socket.
+    fn call_datagram(
+        &mut self,
+        key: Key,
+        f: impl FnOnce(&mut dyn DatagramHandler<S>, &mut Datagram<'_, S>),
+    ) {
+        self.call_datagram_if(Endpoint::is_open, key, f);
+    }
+
+    fn call_datagram_if(
+        &mut self,
+        may: fn(&Endpoint<S>) -> bool,
+        key: Key,
+        f: impl FnOnce(&mut dyn DatagramHandler<S>, &mut Datagram<'_, S>),
+    ) {
+        let Some(endpoint) = self.endpoint(key).filter(|endpoint| may(endpoint)) else { return };
+        let (Some(mut handler), name) = (endpoint.handler.take(), endpoint.handler_name) else {
+            return;
+        };
+        let outcome = self.guard(name, |cx| f(&mut *handler, &mut Datagram { cx, key }));
+        if let Some(endpoint) = self.endpoint(key) {
+            endpoint.handler = Some(handler);
+        }
+        if let Err(panic) = outcome {
+            self.channels().datagrams.end(key, CloseReason::Failed(panic));
+        }
+    }
+
+    fn open_datagram(&mut self, state: &mut S, key: Key) {
+        if self.endpoint(key).is_some_and(|endpoint| std::mem::take(&mut endpoint.owes_open)) {
+            self.call_datagram(key, |handler, socket| {
+                if let Err(error) = handler.on_open(socket, state) {
+                    handler.on_error(socket, state, error);
+                }
+            });
+        }
+    }
+
+    pub(in crate::channel) fn datagram_ready(&mut self, state: &mut S, key: Key, ready: Ready) {
+        self.open_datagram(state, key);
+        let Some(interest) = self.endpoint(key).map(|endpoint| endpoint.registered) else { return };
+        let ready = ready.for_interest(interest);
+        if ready.contains(Ready::WRITE) {
+            let now = self.turn_began;
+            self.flush_datagrams(key, now, true);
+        }
+        if ready.contains(Ready::READ) {
+            for _ in 0..PACKETS_PER_TURN / BATCH {
+                if !self.receive_packets(state, key) {
+                    break;
+                }
+            }
+        }
+    }
+
+    /// Returns whether there may be more.
+    fn receive_packets(&mut self, state: &mut S, key: Key) -> bool {
+        let datagrams = &mut self.channels().datagrams;
+        let Some(endpoint) = datagrams.endpoints.get(key).filter(|e| e.is_open() && !e.is_paused)
+        else {
+            return false;
+        };
+        let slot_bytes = endpoint.options.max_datagram;
+        let mut buffer = std::mem::take(&mut datagrams.buffer);
+        if buffer.len() < slot_bytes * BATCH {
+            buffer = vec![0; slot_bytes * BATCH];
+        }
+        let mut batch = ArrayVec::new();
+        let slots = (&mut buffer[..], slot_bytes);
+        let result =
+            datagram::receive_batch(&endpoint.socket, endpoint.is_wildcard, slots, &mut batch);
+        datagrams.has_swollen |=
+            batch.iter().map(|packet| packet.len).sum::<usize>() > KEPT_QUEUE_BYTES;
+        for (received, slot) in batch.iter().zip(buffer.chunks(slot_bytes)) {
+            let (data, address) = (&slot[..received.len], Address::from_raw(&received.from));
+            let from = &DatagramPeer { address, local_ip: received.local_ip };
+            self.call_datagram_if(Endpoint::takes_packets, key, |handler, socket| {
+                let packet = Packet { data, from, is_truncated: received.truncated };
+                if let Err(error) = handler.on_packet(socket, state, packet) {
+                    socket.cx.channels().datagrams.change(key, |e| e.queue.errors.push_back(error));
+                }
+            });
+        }
+        let datagrams = &mut self.channels().datagrams;
+        datagrams.buffer = buffer;
+        match result {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            Err(error) => {
+                let error = describe("receive a datagram", error);
+                datagrams.change(key, |endpoint| endpoint.queue.errors.push_back(error));
+            }
+            Ok(()) => {}
+        }
+        batch.is_full()
+    }
+
+    pub(super) fn flush_datagrams(&mut self, key: Key, now: Time, reopens: bool) {
+        let flush = |endpoint: &mut Endpoint<S>| {
+            if reopens {
+                endpoint.gate = Gate::Now;
+            }
+            (endpoint.retry.take_if(|_| reopens), endpoint.flush(now))
+        };
+        let Some((spent, delay)) = self.channels().datagrams.change(key, flush) else { return };
+        spent.into_iter().for_each(|timer| _ = self.cancel_timer(timer));
+        if let Some(delay) = delay {
+            let timer =
+                self.schedule(delay, move |cx, _| cx.flush_datagrams(key, cx.clock.now(), true));
+            self.endpoint(key).into_iter().for_each(|endpoint| endpoint.retry = Some(timer));
+        }
+    }
+
+    pub(in crate::channel) fn settle_datagrams(&mut self, state: &mut S) {
+        for _ in 0..self.channels().datagrams.dirty.len() {
+            let Some(key) = self.channels().datagrams.dirty.pop_front() else { break };
+            self.open_datagram(state, key);
+            if self.endpoint(key).is_some_and(|endpoint| std::mem::take(&mut endpoint.owes_drain)) {
+                self.call_datagram(key, |handler, socket| handler.on_drain(socket, state));
+            }
+            self.flush_datagrams(key, self.turn_began, false);
+            let Some(endpoint) = self.endpoint(key) else { continue };
+            endpoint.is_dirty = false;
+            if endpoint.is_open() {
+                // `on_error` is about to tell of it.
+                endpoint.queue.loss = None;
+            }
+            for error in std::mem::take(&mut endpoint.queue.errors) {
+                self.call_datagram(key, |handler, socket| handler.on_error(socket, state, error));
+            }
+            self.update_datagram(state, key);
+        }
+    }
+
+    fn update_datagram(&mut self, state: &mut S, key: Key) {
+        let (channels, selector) = self.channels_and_selector();
+        let datagrams = &mut channels.datagrams;
+        let Some(endpoint) = datagrams.endpoints.get_mut(key) else { return };
+        datagrams.has_swollen |= endpoint.queue.footprint() > KEPT_QUEUE_BYTES;
+        let mut interest = Interest::empty();
+        interest.set(Interest::READ, endpoint.is_open() && !endpoint.is_paused);
+        interest.set(Interest::WRITE, endpoint.gate == Gate::WhenWritable);
+        match endpoint.stage {
+            Stage::Ended(_) => self.remove_datagram(state, key),
+            Stage::Flushing { .. } if endpoint.queue.is_empty() => self.remove_datagram(state, key),
+            _ if interest == endpoint.registered => {}
+            _ => {
+                let (fd, token) = (endpoint.socket.as_fd(), key.token(DATAGRAM_TAG));
+                match selector.reregister(fd, token, interest, Trigger::Level) {
+                    Ok(()) => endpoint.registered = interest,
+                    Err(error) => datagrams.end(key, CloseReason::Failed(error)),
+                }
+            }
+        }
+    }
+
+    fn remove_datagram(&mut self, state: &mut S, key: Key) {
+        let Some(endpoint) = self.channels().datagrams.endpoints.remove(key) else { return };
+        self.channels().common.closed += 1;
+        let Endpoint { socket, file, handler, handler_name, stage, retry, queue, .. } = endpoint;
+        retry.into_iter().for_each(|timer| _ = self.cancel_timer(timer));
+        if let Err(error) = self.selector.deregister(socket.as_fd()) {
+            self.distrust_selector(&error);
+        }
+        let reason = match stage {
+            Stage::Flushing { detaches: true } => {
+                queue.loss.into_iter().for_each(|error| log::warn!("before a detach: {error}"));
+                if let Some(file) = file {
+                    file.keep();
+                }
+                CloseReason::Detached { socket: socket.into(), unread: Vec::new() }
+            }
+            stage => {
+                drop((socket, file));
+                if let Stage::Ended(reason) = stage {
+                    reason
+                } else {
+                    queue.loss.map_or(CloseReason::Finished, CloseReason::Failed)
+                }
+            }
+        };
+        if let Some(mut handler) = handler {
+            _ = self.guard(handler_name, |cx| handler.on_close(cx, state, reason));
+            self.discard(handler);
+        }
+    }
+}
