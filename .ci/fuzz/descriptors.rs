@@ -26,7 +26,7 @@ impl Handler<Vec<u64>> for Taker {
         taken: &mut Vec<u64>,
         line: &[u8],
     ) -> io::Result<()> {
-        for fd in std::iter::from_fn(|| ch.take_fd()).take(line.len()) {
+        for fd in std::iter::from_fn(|| ch.take_fd().ok()).take(line.len()) {
             taken.push(File::from(fd).metadata()?.ino());
         }
         Ok(())
@@ -41,7 +41,8 @@ fn open_descriptors() -> usize {
 fn exchange(steps: &[u8]) {
     let mut event_loop = EventLoop::new(Vec::new()).unwrap();
     let (ours, theirs) = UnixStream::pair().unwrap();
-    event_loop.register(ours, Lines::max(32), Taker).unwrap();
+    let options = netloop::ChannelOptions::new().receive_fds(true);
+    event_loop.register_with(ours, &options, Lines::max(32), Taker).unwrap();
     let mut sent = Vec::new();
     for step in steps.chunks_exact(3).take(16) {
         let file = File::from(std::os::fd::OwnedFd::from(io::pipe().unwrap().0));

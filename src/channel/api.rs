@@ -161,7 +161,10 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
     /// The channel has closed, or fails in this.
     pub fn flush(&mut self) -> io::Result<()> {
         let mut entry = self.own();
-        if entry.conn.stream.is_live() { entry.transmit() } else { Err(Error::Closed.into()) }
+        match entry.conn.stream.is_live() && !entry.has(Flags::PEER_GONE) {
+            true => entry.transmit(),
+            false => Err(Error::Closed.into()),
+        }
     }
 
     /// [`write`](Self::write), then [`flush`](Self::flush).
@@ -372,8 +375,19 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
     /// Takes the oldest descriptor that has come over a Unix stream. Each is there by the time that
     /// the bytes which carried it are delivered. Those not taken are closed once no input is left
     /// undecoded.
-    pub fn take_fd(&mut self) -> Option<OwnedFd> {
-        self.own().conn.extras.as_mut()?.luggage.fds.pop_front()
+    ///
+    /// # Errors
+    ///
+    /// None has come, or the channel lacks [`receive_fds`](ChannelOptions::receive_fds).
+    pub fn take_fd(&mut self) -> io::Result<OwnedFd> {
+        let conn = self.own().conn;
+        match conn.extras.as_mut().and_then(|extras| extras.luggage.fds.pop_front()) {
+            Some(fd) => Ok(fd),
+            None if conn.stream.options.0.receives_fds => {
+                Err(io::Error::new(io::ErrorKind::InvalidData, "no descriptor has come"))
+            }
+            None => Err(invalid("descriptors are closed on arrival: `receive_fds` is off")),
+        }
     }
 }
 

@@ -18,6 +18,8 @@ pub(super) enum Notice<S: 'static> {
     Resume,
     /// The socket was readable while other notices were waiting.
     Readable,
+    /// The peer is gone, and what it sent before that has yet to be read.
+    LastInput,
     /// The offloaded job is back.
     Offloaded(Box<Visit<S>>),
     Move(Departure<S>),
@@ -129,6 +131,10 @@ impl<S> Context<S> {
                     self.drain_if_due(state, key);
                 }
                 Notice::Readable => self.read_channel(state, key, true),
+                Notice::LastInput => {
+                    self.read_channel(state, key, true);
+                    self.abort_channel(key);
+                }
                 Notice::Offloaded(visit) => self.finish_offload(state, key, visit),
                 // What is queued under this key must not be left behind.
                 Notice::Move(departure) if entry.conn.notices > 0 => {

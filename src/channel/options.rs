@@ -27,6 +27,7 @@ pub(super) struct Settings {
     pub(super) handshake_timeout: Duration,
     pub(super) linger: Duration,
     pub(super) layers: Vec<Arc<LayerFactory>>,
+    pub(super) receives_fds: bool,
     no_delay: bool,
     keep_alive: Option<Duration>,
     send_buffer: Option<usize>,
@@ -71,6 +72,7 @@ impl ChannelOptions {
             handshake_timeout: Duration::from_secs(10),
             linger: Duration::from_secs(30),
             layers: Vec::new(),
+            receives_fds: false,
             no_delay: true,
             keep_alive: Some(Duration::from_secs(60)),
             send_buffer: None,
@@ -149,6 +151,12 @@ impl ChannelOptions {
     /// Gives each channel a layer made by `make`, above any added before.
     pub fn layer<L: Layer>(self, make: impl Fn() -> io::Result<L> + Send + Sync + 'static) -> Self {
         self.with(|settings| settings.layers.push(Arc::new(move || Ok(Box::new(make()?)))))
+    }
+
+    /// Keeps the descriptors that come over a Unix stream, for [`take_fd`](crate::Channel::take_fd).
+    /// By default they are closed, so that a peer cannot use up this process's.
+    pub fn receive_fds(self, receive: bool) -> Self {
+        self.with(|settings| settings.receives_fds = receive)
     }
 
     /// Sets `TCP_NODELAY` (default on: a turn's writes are gathered anyway).

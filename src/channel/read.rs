@@ -13,6 +13,9 @@ use crate::{Context, Error, Event};
 /// One channel's share of a turn. What is left is reported again, as it is level-triggered.
 const READS_PER_TURN: usize = 4;
 
+/// Enough for any socket buffer, once the peer is gone and no later turn will read.
+const LAST_READS: usize = 1024;
+
 /// Descriptors that may wait for the message that claims them. Linux allows 253 in one send.
 const MOST_WAITING_FDS: usize = 256;
 
@@ -59,7 +62,8 @@ impl<S> Pass<'_, S> {
         if self.entry().has(Flags::UNDECODED) {
             self.decode_kept(false)?;
         }
-        for _ in 0..if is_readable { READS_PER_TURN } else { 0 } {
+        let reads = if self.entry().has(Flags::PEER_GONE) { LAST_READS } else { READS_PER_TURN };
+        for _ in 0..if is_readable { reads } else { 0 } {
             if !self.read_once()? {
                 break;
             }
@@ -169,10 +173,12 @@ impl<S> Entry<'_, S> {
         let has_layers = self.conn.layers().is_some();
         let common = &mut *self.common;
         let target = if has_layers { &mut common.encoded_input } else { &mut *buffer };
-        let result =
-            self.conn.stream.transport.receive(target.appendable(), READ_BYTES, &mut common.fds);
+        let fds = self.conn.stream.options.0.receives_fds.then_some(&mut common.fds);
+        let result = self.conn.stream.transport.receive(target.appendable(), READ_BYTES, fds);
         let result = if common.fds.is_empty() { result } else { self.keep_fds().and(result) };
         match result {
+            // The failed send has used the error up, so this is no sign that the input is whole.
+            Ok(0) if self.has(Flags::PEER_GONE) => {}
             Ok(0) => self.see_fin(),
             Ok(count) => {
                 if self.conn.extras.is_some() {

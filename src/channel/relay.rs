@@ -74,7 +74,7 @@ impl<S> Context<S> {
         if !bytes.is_empty()
             && let Err(error) = self.write_to(sink, put)
             // A sink that is ending closes the source itself, in the way that its end calls for.
-            && self.entry(sink).is_some_and(|sink| sink.takes_events())
+            && self.entry(sink).is_some_and(|sink| sink.takes_events() && !sink.has(Flags::PEER_GONE))
         {
             self.close_channel(source, Some(describe("relay", error)));
         }

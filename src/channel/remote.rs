@@ -14,7 +14,7 @@ use crate::error::describe;
 use crate::event_loop::{Latch, Resolver};
 use crate::sync::{Mutex, lock};
 use crate::table::Key;
-use crate::{CloseReason, Context, Error, Event, LoopHandle, Promise, Rejected};
+use crate::{Context, Error, Event, LoopHandle, Promise, Rejected};
 
 /// Something that a handle has asked of its channel.
 trait Operation<S>: Any + Send {
@@ -300,7 +300,7 @@ impl<M: ?Sized + 'static, S> ChannelHandle<M, S> {
 
     /// [`Channel::abort`].
     pub fn abort(&self) {
-        self.end(|cx, key| cx.entry(key).into_iter().for_each(|mut e| e.cut(CloseReason::Aborted)));
+        self.end(Context::abort_channel);
     }
 
     fn end(&self, operation: fn(&mut Context<S>, Key)) {

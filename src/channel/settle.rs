@@ -91,6 +91,13 @@ impl<S> Context<S> {
         }
     }
 
+    /// An earlier reason stands.
+    pub(super) fn abort_channel(&mut self, key: Key) {
+        if let Some(mut entry) = self.entry(key) {
+            entry.cut(CloseReason::Aborted);
+        }
+    }
+
     pub(super) fn fail_channel(&mut self, key: Key, error: io::Error) {
         if let Some(mut entry) = self.entry(key) {
             entry.fail(error);

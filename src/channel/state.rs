@@ -104,6 +104,8 @@ bitflags::bitflags! {
         const TIMER_DUE = 1 << 22;
         /// With `CLOSING`: its output is incomplete, so it ends in a reset once that is delivered.
         const CUT_SHORT = 1 << 23;
+        /// A send has found the peer gone. What the kernel still holds is delivered, and then it ends.
+        const PEER_GONE = 1 << 24;
     }
 }
 

@@ -2,13 +2,14 @@
 
 use std::io;
 
+use super::notices::Notice;
 use super::state::{Flags, Link, Writing};
 use super::{Channels, Entry};
 use crate::error::{describe, duplicate};
 use crate::sys::AnyBox;
 use crate::table::Key;
 use crate::wire::{Checkpoint, Outbound, Progress};
-use crate::{Context, Error, Event, Output, Pipeline, unwind};
+use crate::{CloseReason, Context, Error, Event, Output, Pipeline, unwind};
 
 /// The output queue as it was before a write.
 #[derive(Clone, Copy, Default)]
@@ -228,7 +229,18 @@ impl<S> Entry<'_, S> {
     pub(super) fn fail_send(&mut self, error: io::Error) -> io::Error {
         let error = describe(format_args!("send to {}", self.conn.stream.peer), error);
         let for_writer = duplicate(&error);
-        self.fail(error);
+        let is_gone =
+            matches!(error.kind(), io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe);
+        let is_reading = self.takes_events() && self.conn.stream.wants_bytes(Flags::UNOPENED);
+        if is_gone && is_reading && !self.has(Flags::PEER_GONE) {
+            // It may have said why before it left, as a server does that refuses an upload.
+            self.conn.extras().reason.get_or_insert(CloseReason::Failed(error));
+            self.set(Flags::PEER_GONE | Flags::BLOCKED | Flags::STARVED, true);
+            self.stop_writes();
+            self.notify(Notice::LastInput);
+        } else {
+            self.fail(error);
+        }
         for_writer
     }
 

@@ -49,18 +49,21 @@ impl Transport {
     }
 
     /// Appends up to `max` bytes to `buffer`, and the descriptors that came with them to `fds`.
+    /// Without that, they are closed.
     #[inline(always)]
     pub(crate) fn receive(
         &self,
         buffer: &mut Vec<u8>,
         max: usize,
-        fds: &mut Vec<OwnedFd>,
+        fds: Option<&mut Vec<OwnedFd>>,
     ) -> io::Result<usize> {
         match self {
-            Transport::Socket(socket, Family::Ip) => socket::receive(socket, buffer, max),
-            Transport::Socket(socket, Family::Unix) => {
-                ancillary::receive_with_fds(socket, buffer, max, fds)
+            Transport::Socket(socket, Family::Unix)
+                if fds.is_some() || !ancillary::PLAIN_RECEIVE_CLOSES_FDS =>
+            {
+                ancillary::receive_with_fds(socket, buffer, max, fds.unwrap_or(&mut Vec::new()))
             }
+            Transport::Socket(socket, _) => socket::receive(socket, buffer, max),
             Transport::Memory(pipe) => lock(pipe).receive(buffer, max),
             Transport::Absent => Err(Error::Closed.into()),
         }

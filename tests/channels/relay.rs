@@ -134,3 +134,18 @@ fn an_input_that_ended_before_the_relay_is_passed_on() {
     test.with(|cx, _| cx.relay(a, b).unwrap());
     assert!(test.has_output_ended(b) && !test.has_output_ended(a));
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_refusal_in_mid_upload_reaches_the_uploader() {
+    let (live, mut left, mut right) = relayed();
+    left.set_write_timeout(Some(ms(200))).unwrap();
+    while left.write(&[0; 64 << 10]).is_ok() {}
+    // While the loop is held here, so that it finds the answer and the reset at once.
+    live.act(move |_| {
+        right.write_all(b"too large").unwrap();
+        reset(right);
+    });
+    assert_eq!(read_exactly(&left, 9), b"too large");
+    assert_eq!(refusal(left.read(&mut [0])), Io(ErrorKind::ConnectionReset));
+}

@@ -97,10 +97,13 @@ fn the_peers_credentials_are_known() {
 #[test]
 fn bytes_then_a_descriptor_then_bytes_all_arrive() {
     let ((a, b), (mut pipe, pipe_end)) = (unix_pair(), std::io::pipe().unwrap());
-    let receiver = Live::adopt(b, defaults(), Lines::default(), |ch, seen| match seen {
-        Message(line) if line == b"with" => File::from(ch.take_fd().unwrap()).write_all(b"got it"),
-        _ => polite(ch, seen),
-    });
+    let receiver =
+        Live::adopt(b, defaults().receive_fds(true), Lines::default(), |ch, seen| match seen {
+            Message(line) if line == b"with" => {
+                File::from(ch.take_fd().unwrap()).write_all(b"got it")
+            }
+            _ => polite(ch, seen),
+        });
     let sender = Live::adopt(a, defaults(), Lines::default(), passive);
     sender.act(|ch| {
         ch.write(b"before")
@@ -118,11 +121,13 @@ fn bytes_then_a_descriptor_then_bytes_all_arrive() {
 #[test]
 fn a_descriptor_waits_for_its_frame_and_is_closed_if_that_does_not_claim_it() {
     let ((ours, mut theirs), (watched, passed)) = (unix_pair(), unix_pair());
-    let live = Live::adopt(ours, defaults(), Lines::default(), passive);
+    let live = Live::adopt(ours, defaults().receive_fds(true), Lines::default(), passive);
     send_fd(&theirs, b"half", watched);
     live.assert_goes_quiet();
     (&passed).write_all(b"still open").unwrap();
     theirs.write_all(b"\n").unwrap();
+    live.log.wait_for(message("half"));
+    assert_eq!(refusal(live.act(|ch| ch.take_fd())), Io(ErrorKind::InvalidData));
     // The unread bytes make this a reset on some systems.
     let end = (&passed).read(&mut [0]).map_err(|error| error.kind());
     assert!(matches!(end, Ok(0) | Err(ErrorKind::ConnectionReset)), "{end:?}");
@@ -136,4 +141,15 @@ fn a_descriptor_needs_a_unix_socket_and_a_byte() {
         let result = live.act(|ch| ch.write_fd(bytes, std::io::pipe().unwrap().0));
         assert_eq!(refusal(result), Io(ErrorKind::InvalidInput));
     }
+}
+
+#[test]
+fn descriptors_that_were_not_asked_for_are_closed_and_taking_one_names_the_option() {
+    let ((ours, theirs), (watched, passed)) = (unix_pair(), unix_pair());
+    let live = Live::adopt(ours, defaults(), Lines::default(), passive);
+    send_fd(&theirs, b"line\nhalf", watched);
+    assert_eq!(read_to_end(passed), b"");
+    live.log.wait_for(message("line"));
+    let error = live.act(|ch| ch.take_fd()).unwrap_err();
+    assert!(error.to_string().contains("receive_fds"), "{error}");
 }

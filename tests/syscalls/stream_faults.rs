@@ -140,14 +140,15 @@ fn a_descriptor_crosses_a_unix_stream_once_despite_faults() {
             let mut pipes = Vec::new();
             // Copies the stream into each descriptor that has come with it.
             let copy = move |ch: &mut netloop::Channel, data: &[u8]| {
-                pipes.extend(std::iter::from_fn(|| ch.take_fd()).map(io::PipeWriter::from));
+                pipes.extend(std::iter::from_fn(|| ch.take_fd().ok()).map(io::PipeWriter::from));
                 pipes.iter_mut().try_for_each(|pipe| pipe.write_all(data))
             };
             let (sender, receiver) =
                 (Probe(ECHO, rig.closes.clone()), Probe(copy, rig.closes.clone()));
             rig.with_fault(call, fault, 3, || {
                 rig.on_loop(|cx| {
-                    cx.register(far, Raw, receiver).unwrap();
+                    let options = netloop::ChannelOptions::new().receive_fds(true);
+                    cx.register_with(far, &options, Raw, receiver).unwrap();
                     let id = cx.register(near, Raw, sender).unwrap();
                     let mut ch = cx.channel(id).unwrap();
                     ch.write_fd(b"carrier", writer).unwrap();
