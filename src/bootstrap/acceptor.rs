@@ -142,7 +142,9 @@ impl<B> Acceptor<B> {
         if state.rest.is_some() && self.control.is_stalled.load(Ordering::SeqCst) && !must_close {
             return;
         }
-        state.rest.take().into_iter().for_each(|timer| _ = cx.cancel_timer(timer));
+        if let Some(timer) = state.rest.take() {
+            cx.cancel_timer(timer);
+        }
         let interest = if self.control.is_accepting() { Interest::READ } else { Interest::empty() };
         let outcome = match std::mem::replace(&mut state.watch, Watch::Gone) {
             Watch::Active(id) if must_close => return drop(cx.unwatch(id)),
@@ -222,7 +224,9 @@ impl<B> Acceptor<B> {
             lock(&acceptor.state).rest = None;
             acceptor.update(cx);
         });
-        state.rest.replace(timer).into_iter().for_each(|earlier| _ = cx.cancel_timer(earlier));
+        if let Some(earlier) = state.rest.replace(timer) {
+            cx.cancel_timer(earlier);
+        }
     }
 }
 

@@ -174,7 +174,9 @@ impl Listener {
     pub fn detach(&self) -> io::Result<OwnedFd> {
         let duplicate = self.0.acceptors().iter().find_map(|acceptor| acceptor.duplicate_socket());
         let socket = duplicate.unwrap_or_else(|| Err(Error::Closed.into()))?;
-        lock(&self.0.file).take().into_iter().for_each(SocketFile::keep);
+        if let Some(file) = lock(&self.0.file).take() {
+            file.keep();
+        }
         self.0.close();
         Ok(socket)
     }

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 use std::{fmt, io};
 
@@ -11,12 +11,9 @@ use super::deadlines::Kind;
 use super::handler::{AnyPipeline, Encode};
 use super::state::{Conn, Flags, Link};
 use super::{ChannelOptions, Channels, Entry, Handler};
-use crate::error::{Describe, invalid};
+use crate::error::invalid;
 use crate::event_loop::LoopId;
-use crate::sys::ancillary::{self, Credentials};
-use crate::sys::socket::Socket;
 use crate::table::{Key, impl_id_traits};
-use crate::wire::Family;
 use crate::{Address, CloseReason, Context, Error, Event, Layer, Output, Pipeline};
 
 /// Names a stream channel whose outbound message is `M`, on its loop.
@@ -98,7 +95,7 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
     }
 
     #[inline]
-    fn conn(&self) -> &Conn<S> {
+    pub(super) fn conn(&self) -> &Conn<S> {
         self.cx.upper.get::<Channels<S>>().and_then(|c| c.streams.get(self.key)).expect(STILL_THERE)
     }
 
@@ -344,50 +341,6 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
     /// There is none yet, or no longer.
     pub fn fd(&self) -> io::Result<BorrowedFd<'_>> {
         Ok(self.conn().stream.transport.socket()?.as_fd())
-    }
-
-    fn unix_socket(&self) -> io::Result<&Socket> {
-        let socket = self.conn().stream.transport.socket_of(Family::Unix);
-        socket.ok_or_else(|| invalid("the channel has no Unix socket"))
-    }
-
-    /// Returns who is at the other end of a Unix stream.
-    pub fn peer_credentials(&self) -> io::Result<Credentials> {
-        ancillary::peer_credentials(self.unix_socket()?).describe("get the peer's credentials")
-    }
-
-    /// Sends a descriptor over a Unix stream, along with `bytes`, which pass the codec by.
-    ///
-    /// # Errors
-    ///
-    /// As for [`write`](Self::write); or `bytes` is empty, or this is not a bare Unix stream.
-    pub fn write_fd(&mut self, bytes: &[u8], fd: impl Into<OwnedFd>) -> io::Result<()> {
-        self.unix_socket()?;
-        if bytes.is_empty() || self.conn().layers().is_some() {
-            return Err(invalid("a descriptor needs at least one byte to carry it, and no layer"));
-        }
-        self.write_with(|output| {
-            output.queue().put_with_fd(bytes, fd.into());
-            Ok(())
-        })
-    }
-
-    /// Takes the oldest descriptor that has come over a Unix stream. Each is there by the time that
-    /// the bytes which carried it are delivered. Those not taken are closed once no input is left
-    /// undecoded.
-    ///
-    /// # Errors
-    ///
-    /// None has come, or the channel lacks [`receive_fds`](ChannelOptions::receive_fds).
-    pub fn take_fd(&mut self) -> io::Result<OwnedFd> {
-        let conn = self.own().conn;
-        match conn.extras.as_mut().and_then(|extras| extras.luggage.fds.pop_front()) {
-            Some(fd) => Ok(fd),
-            None if conn.stream.options.0.receives_fds => {
-                Err(io::Error::new(io::ErrorKind::InvalidData, "no descriptor has come"))
-            }
-            None => Err(invalid("descriptors are closed on arrival: `receive_fds` is off")),
-        }
     }
 }
 

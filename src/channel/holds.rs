@@ -39,10 +39,9 @@ impl<S> Channels<S> {
             conn.stream.flags.toggle(Flags::HOLDS_FEEDERS);
             let mut feeders = std::mem::take(&mut conn.extras().feeders);
             feeders.retain(|&feeder| self.set_held(feeder, must_hold));
-            self.streams
-                .get_mut(key)
-                .into_iter()
-                .for_each(|c| c.extras().feeders.append(&mut feeders));
+            if let Some(conn) = self.streams.get_mut(key) {
+                conn.extras().feeders = feeders;
+            }
         }
     }
 

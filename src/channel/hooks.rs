@@ -73,7 +73,9 @@ impl<S> Hooks<S> for ChannelHooks {
         let channels = cx.channels();
         channels.common.closed = 0;
         for key in channels.streams.keys() {
-            channels.entry(key).into_iter().for_each(|mut entry| entry.notify(Event::Drain));
+            if let Some(mut entry) = channels.entry(key) {
+                entry.notify(Event::Drain);
+            }
         }
         channels.datagrams.drain();
     }

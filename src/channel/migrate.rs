@@ -107,8 +107,12 @@ impl<S> Context<S> {
         stream.flags.set(Flags::UNWRITABLE, was_unwritable);
         stream.flags.remove(Flags::DIRTY | Flags::HELD | Flags::DRAIN_OWED);
         let luggage = extras.map(|extras| {
-            extras.alarm.into_iter().for_each(|(alarm, _)| _ = self.cancel_timer(alarm));
-            extras.luggage.mailbox.iter().for_each(|mailbox| mailbox.set_home(None));
+            if let Some((alarm, _)) = extras.alarm {
+                self.cancel_timer(alarm);
+            }
+            if let Some(mailbox) = &extras.luggage.mailbox {
+                mailbox.set_home(None);
+            }
             extras.luggage
         });
         let Some(unpack) = handler.and_then(|handler| (departure.pack)((pipeline, handler))) else {

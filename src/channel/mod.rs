@@ -6,20 +6,24 @@
 //! never nest, and a channel stays in its table until `on_close` has run.
 
 mod api;
+mod close;
 mod connect;
 mod datagram;
 mod deadlines;
 mod handler;
 mod holds;
 mod hooks;
+mod layers;
 mod migrate;
 mod notices;
+mod open;
 mod options;
 mod read;
 mod relay;
 mod remote;
 mod settle;
 mod state;
+mod unix;
 mod write;
 
 use std::collections::VecDeque;

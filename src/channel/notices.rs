@@ -155,7 +155,9 @@ impl<S> Context<S> {
         if self.entry(key).is_some_and(|entry| entry.conn.stream.link == Link::Up) {
             self.read_channel(state, key, true);
         }
-        self.entry(key).into_iter().for_each(|mut entry| entry.set(Flags::DRAIN_OWED, true));
+        if let Some(mut entry) = self.entry(key) {
+            entry.set(Flags::DRAIN_OWED, true);
+        }
         self.drain_if_due(state, key);
     }
 

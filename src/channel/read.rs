@@ -16,9 +16,6 @@ const READS_PER_TURN: usize = 4;
 /// Enough for any socket buffer, once the peer is gone and no later turn will read.
 const LAST_READS: usize = 1024;
 
-/// Descriptors that may wait for the message that claims them. Linux allows 253 in one send.
-const MOST_WAITING_FDS: usize = 256;
-
 /// What came of decoding a buffer.
 pub(super) struct Decoded {
     pub(super) left: usize,
@@ -72,7 +69,8 @@ impl<S> Pass<'_, S> {
         if stream.reading == Reading::EndSeen && stream.may_decode() {
             return self.end_input();
         }
-        self.cx.is_mid_frame = stream.input.is_some() && !self.had_message;
+        // The next part of an unfinished frame is in no hurry.
+        self.cx.skips_spin = stream.input.is_some() && !self.had_message;
         self.complete_batch()
     }
 
@@ -192,111 +190,15 @@ impl<S> Entry<'_, S> {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             Err(error) => {
                 self.common.encoded_input.clear();
-                self.fail(describe(format_args!("receive from {}", self.conn.stream.peer), error));
+                self.fail_receive(error);
             }
         }
         0
     }
 
     #[cold]
-    fn keep_fds(&mut self) -> io::Result<()> {
-        let waiting = &mut self.conn.extras().luggage.fds;
-        waiting.extend(self.common.fds.drain(..));
-        if waiting.len() > MOST_WAITING_FDS {
-            let cause = format!("more than {MOST_WAITING_FDS} descriptors came with one frame");
-            return Err(io::Error::new(io::ErrorKind::InvalidData, cause));
-        }
-        Ok(())
-    }
-
-    fn see_fin(&mut self) {
-        self.set(Flags::FIN_SEEN, true);
-        // A closing channel has no use for more input, unless its output waits on a handshake.
-        let matters = !self.has(Flags::CLOSING) || self.has(Flags::HANDSHAKING);
-        let layers = self.conn.layers().filter(|_| matters);
-        let checked = layers.map(|layers| crate::unwind::catch(|| layers.check_end()));
-        match checked.map(|it| it.unwrap_or_else(|panic| Err(self.panicked("a layer", panic)))) {
-            Some(Err(error)) => self.fail_input(error, self.has(Flags::HANDSHAKING)),
-            _ if self.has(Flags::HANDSHAKING) => self.fail_handshake_at_end(),
-            _ => self.see_end(),
-        }
-    }
-
-    fn fail_handshake_at_end(&mut self) {
-        let cause = "the input ended during the handshake";
-        self.fail_input(io::Error::new(io::ErrorKind::UnexpectedEof, cause), true);
-    }
-
-    fn see_end(&mut self) {
-        if self.conn.stream.reading == Reading::Open {
-            self.conn.stream.reading = Reading::EndSeen;
-            self.mark_dirty();
-        }
-    }
-
-    /// Ends the input with an error of the layers. If that has broken them, what has been written
-    /// and not yet encoded is lost.
-    fn fail_input(&mut self, error: io::Error, has_broken_layers: bool) {
-        self.see_end();
-        let was_handshaking = self.has(Flags::HANDSHAKING);
-        if has_broken_layers {
-            self.conn.stream.output = None;
-            self.conn.extras().luggage.layers.iter_mut().for_each(|layers| layers.stop());
-            self.stop_writes();
-            self.set(Flags::HANDSHAKING, false);
-        }
-        if was_handshaking || self.has(Flags::CLOSING) {
-            // No message can come before it, so it need not wait for a pause to end.
-            self.close(Some(error));
-        } else {
-            self.conn.extras().luggage.input_error.get_or_insert(error);
-        }
-    }
-
-    /// Decodes what has just been read, and anything in `buffer` that a new layer has not seen.
-    pub(super) fn pass_through_layers(&mut self, buffer: &mut Inbound) {
-        let is_needed = !self.has(Flags::CLOSING) || self.has(Flags::HANDSHAKING);
-        if self.conn.stream.reading != Reading::Open {
-            // Nothing counts after the end, but what came before it must not pass a new layer by.
-            self.common.encoded_input.clear();
-        }
-        let common = &mut *self.common;
-        let result = match &mut self.conn.extras().luggage.layers {
-            Some(layers) if is_needed => crate::unwind::catch(|| {
-                let (wire, plain) = (common.encoded_input.pending(), buffer.appendable());
-                layers.catch_up(plain, &mut common.outbound)?;
-                layers.decode(wire, plain, &mut common.outbound)?;
-                Ok((layers.are_ready(), layers.has_input_ended()))
-            }),
-            _ => return common.encoded_input.clear(),
-        };
-        common.encoded_input.clear();
-        // They may have answered.
-        self.mark_dirty();
-        match result.unwrap_or_else(|panic| Err(self.panicked("a layer", panic))) {
-            Ok((are_ready, has_ended)) => {
-                if are_ready && self.has(Flags::HANDSHAKING) {
-                    self.finish_handshake();
-                }
-                if has_ended {
-                    self.see_end();
-                }
-                if self.has(Flags::HANDSHAKING) && self.conn.stream.reading != Reading::Open {
-                    self.fail_handshake_at_end();
-                }
-                self.check_layer_replies();
-            }
-            Err(error) => self.fail_input(error, true),
-        }
-    }
-
-    /// A peer that makes the layers answer, and never reads, must not grow their queues for ever.
-    fn check_layer_replies(&mut self) {
-        let limit = self.conn.stream.options.0.max_output.max(1 << 20);
-        let replies = self.conn.layers().map_or(0, |layers| layers.replies_queued());
-        if replies > limit {
-            self.fail(Error::OutputFull { limit }.into());
-        }
+    pub(super) fn fail_receive(&mut self, error: io::Error) {
+        self.fail(describe(format_args!("receive from {}", self.conn.stream.peer), error));
     }
 
     #[inline]

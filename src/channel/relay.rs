@@ -7,11 +7,10 @@
 use std::io;
 
 use super::read::Decoded;
-use super::state::{Flags, Reading};
-use super::{ChannelId, Channels};
+use super::state::{Conn, Flags, Reading};
+use super::{ChannelId, Channels, Entry};
 use crate::Context;
 use crate::error::{describe, invalid};
-use crate::sys::socket::Socket;
 use crate::sys::zero_copy::SplicePipe;
 use crate::table::Key;
 use crate::wire::{Family, Progress};
@@ -83,57 +82,31 @@ impl<S> Context<S> {
 }
 
 impl<S> Channels<S> {
-    /// The socket of a channel whose bytes are the socket's own.
-    fn bare_socket(&self, key: Key) -> Option<&Socket> {
-        let conn = self.streams.get(key).filter(|conn| conn.layers().is_none())?;
-        conn.stream.transport.socket_of(Family::Ip)
-    }
-
     /// Moves bytes from `source` to its partner inside the kernel. Returns `false` if it moved none;
     /// an ordinary read must then find out why, since `splice` also stops at TCP's urgent mark.
     pub(super) fn splice(&mut self, source: Key) -> bool {
-        let conn = self.streams.get(source).filter(|conn| conn.stream.may_decode());
-        let Some(sink) =
-            conn.filter(|conn| conn.stream.input.is_none()).and_then(|c| c.relays_to())
-        else {
+        let Some(sink) = self.splice_partner(source) else { return false };
+        let Ok(pipe) = self.common.splice_pipe.take().map_or_else(SplicePipe::new, Ok) else {
+            if let Some(conn) = self.streams.get_mut(source) {
+                conn.stream.flags.insert(Flags::NO_SPLICE);
+            }
             return false;
         };
-        let is_clear =
-            self.entry(sink).is_some_and(|e| e.is_unobstructed() && e.conn.backlog() == 0);
-        if !is_clear || self.bare_socket(source).and(self.bare_socket(sink)).is_none() {
-            return false;
-        }
-        let pipe = self.common.splice_pipe.take().map_or_else(SplicePipe::new, Ok);
-        let filled = pipe.and_then(|pipe| {
-            let from = self.bare_socket(source).ok_or(io::ErrorKind::Unsupported)?;
-            Ok((pipe.fill(from), pipe))
-        });
-        let Some(mut entry) = self.entry(source) else { return false };
-        let (filled, pipe) = match filled {
-            Ok(filled) => filled,
-            Err(_) => {
-                entry.conn.stream.flags.insert(Flags::NO_SPLICE);
-                return false;
-            }
-        };
-        let count = *filled.as_ref().unwrap_or(&0);
-        entry.conn.stream.flags.set(Flags::BULK, count >= BULK_BYTES);
-        match filled {
-            Ok(0) => {}
-            Ok(_) => entry.note_received(),
-            Err(error) if error.kind() == io::ErrorKind::Unsupported => {
-                entry.conn.stream.flags.insert(Flags::NO_SPLICE);
-            }
-            Err(error) if !is_fatal(&error) => {}
-            Err(error) => {
-                entry
-                    .fail(describe(format_args!("receive from {}", entry.conn.stream.peer), error));
-            }
-        }
+        let count = self.entry(source).map_or(0, |mut entry| entry.fill_pipe(&pipe));
         if count == 0 || self.empty_pipe(&pipe, sink, count) {
             self.common.splice_pipe = Some(pipe);
         }
         count > 0
+    }
+
+    /// The channel that `source` relays to, if nothing lies between their sockets now.
+    fn splice_partner(&mut self, source: Key) -> Option<Key> {
+        let conn = self.streams.get(source)?;
+        let is_drained = conn.stream.may_decode() && conn.stream.input.is_none();
+        let sink = conn.relays_to().filter(|_| is_drained && is_bare(conn))?;
+        let entry = self.entry(sink)?;
+        (entry.is_unobstructed() && entry.conn.backlog() == 0 && is_bare(entry.conn))
+            .then_some(sink)
     }
 
     /// Sends the pipe's `count` bytes, or queues them. Returns whether it is empty again.
@@ -161,6 +134,30 @@ impl<S> Channels<S> {
         });
         queued.map_err(|error| self.entry(sink).map(|mut entry| entry.fail_send(error))).is_ok()
     }
+}
+
+impl<S> Entry<'_, S> {
+    /// Returns how many bytes it has moved from the socket into `pipe`.
+    fn fill_pipe(&mut self, pipe: &SplicePipe) -> usize {
+        let filled = self.conn.stream.transport.socket().and_then(|from| pipe.fill(from));
+        let count = *filled.as_ref().unwrap_or(&0);
+        self.conn.stream.flags.set(Flags::BULK, count >= BULK_BYTES);
+        match filled {
+            Ok(0) => {}
+            Ok(_) => self.note_received(),
+            Err(error) if error.kind() == io::ErrorKind::Unsupported => {
+                self.conn.stream.flags.insert(Flags::NO_SPLICE);
+            }
+            Err(error) if is_fatal(&error) => self.fail_receive(error),
+            Err(_) => {}
+        }
+        count
+    }
+}
+
+/// Whether the channel's bytes are a TCP socket's own.
+fn is_bare<S>(conn: &Conn<S>) -> bool {
+    conn.layers().is_none() && conn.stream.transport.socket_of(Family::Ip).is_some()
 }
 
 fn is_fatal(error: &io::Error) -> bool {

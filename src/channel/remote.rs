@@ -176,8 +176,9 @@ impl<S> Context<S> {
 
     /// Refuses further writes through handles, and carries out those that have been accepted.
     pub(super) fn seal_mailbox(&mut self, key: Key) {
-        let seal = |mailbox: Arc<Mailbox<S>>| lock(&mailbox.state).takes_writes = false;
-        self.mailbox(key).into_iter().for_each(seal);
+        if let Some(mailbox) = self.mailbox(key) {
+            lock(&mailbox.state).takes_writes = false;
+        }
         self.empty_mailbox(key);
     }
 }

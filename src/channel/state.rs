@@ -8,9 +8,10 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use super::connect::{Dial, Permit};
+use super::connect::Dial;
 use super::deadlines::Deadlines;
 use super::handler::{AnyHandler, AnyPipeline};
+use super::open::Permit;
 use super::options::ChannelOptions;
 use super::remote::Mailbox;
 use crate::event_loop::Time;

@@ -37,9 +37,8 @@ pub struct Context<S: 'static = ()> {
     pub(crate) clock: Clock,
     /// When this turn's wait ended: cheaper than the clock, where a little early does no harm.
     pub(crate) turn_began: Time,
-    /// The last read brought only part of a frame. Nobody gains by our seeing the next part sooner,
-    /// so the next wait does not spin.
-    pub(crate) is_mid_frame: bool,
+    /// Set when nobody would gain by the next event's being seen sooner.
+    pub(crate) skips_spin: bool,
     pub(crate) selector: Box<dyn Selector>,
     pub(crate) upper: Upper<S>,
     pub(crate) output_budget: usize,
@@ -67,7 +66,7 @@ impl<S> Context<S> {
             id: handle.0.id,
             clock: handle.0.clock.clone(),
             turn_began: Time::default(),
-            is_mid_frame: false,
+            skips_spin: false,
             selector,
             upper: Upper::empty(),
             output_budget: options.output_budget,

@@ -39,6 +39,12 @@ impl Rebuilder {
             not_before: Time::default(),
         }
     }
+
+    /// When a broken selector may be replaced.
+    #[inline]
+    pub(super) fn deadline(&self) -> Time {
+        if self.is_broken { self.not_before } else { Time::NEVER }
+    }
 }
 
 impl<S> Context<S> {
@@ -117,12 +123,11 @@ impl<S> Context<S> {
         }
     }
 
-    /// Replaces a broken selector as soon as the rate allows. Until then, returns when that is.
+    /// Replaces a broken selector, if the rate allows.
     #[inline]
-    pub(super) fn mend_selector(&mut self) -> Time {
-        if self.rebuilder.is_broken && !self.try_rebuild(&"a call on it failed") {
-            return self.rebuilder.not_before;
+    pub(super) fn mend_selector(&mut self) {
+        if self.rebuilder.is_broken {
+            self.try_rebuild(&"a call on it failed");
         }
-        Time::NEVER
     }
 }

@@ -80,6 +80,7 @@ type FullQueuePolicy<S> =
     dyn Fn(Rejected<Task<S>>, &LoopHandle<S>) -> Result<(), Rejected<Task<S>>> + Send + Sync;
 
 /// What [`LoopHandle::execute`] does when the queue is full.
+#[non_exhaustive]
 pub enum WhenFull<S: 'static = ()> {
     /// Waits for room. A thread that owns a loop never waits, since two loops could deadlock: it
     /// gets the task back. This is the default.

@@ -42,10 +42,11 @@ impl Waiter {
         limit: Time,
     ) -> io::Result<Time> {
         keys.clear();
+        cx.mend_selector();
         if std::mem::take(&mut self.queue_is_busy) {
             spin_while(STAY_OFF_QUEUE, || true);
         }
-        let (has_work, is_mid_frame) = (cx.has_work(), std::mem::take(&mut cx.is_mid_frame));
+        let (has_work, skips_spin) = (cx.has_work(), std::mem::take(&mut cx.skips_spin));
         let select = self.strategy.select(has_work);
         let deadline = if has_work { now } else { cx.next_deadline().min(limit) };
         match select {
@@ -53,7 +54,7 @@ impl Waiter {
             Select::Poll => poll(cx, keys),
             _ if deadline <= now => poll(cx, keys),
             Select::BusyWait => Ok(spin(cx, keys, deadline)?.0),
-            Select::SpinThenBlock if self.spin.is_worthwhile() && !is_mid_frame => {
+            Select::SpinThenBlock if self.spin.is_worthwhile() && !skips_spin => {
                 let (now, found_work) = spin(cx, keys, deadline.min(now + SPIN_WINDOW))?;
                 if found_work || now < deadline {
                     self.spin.record_spin(found_work);
@@ -118,10 +119,8 @@ impl<S> Context<S> {
     }
 
     pub(crate) fn next_deadline(&mut self) -> Time {
-        self.timers
-            .earliest(self.turn_began)
-            .min(self.shutdown_deadline())
-            .min(self.mend_selector())
+        let timer = self.timers.earliest(self.turn_began);
+        timer.min(self.shutdown_deadline()).min(self.rebuilder.deadline())
     }
 
     /// Tells producers that the loop sleeps until `deadline`. Returns `false`, staying awake, if a

@@ -108,8 +108,9 @@ impl Layers {
 
     pub(crate) fn check_end(&self) -> io::Result<()> {
         // Beneath a layer that has marked its end, it does not matter how the others end.
-        let unended = self.levels.iter().rev().take_while(|level| !level.layer.has_input_ended());
-        unended.into_iter().try_for_each(|level| level.layer.check_end())
+        let mut unended =
+            self.levels.iter().rev().take_while(|level| !level.layer.has_input_ended());
+        unended.try_for_each(|level| level.layer.check_end())
     }
 
     pub(crate) fn queues(&self) -> impl Iterator<Item = &Outbound> {

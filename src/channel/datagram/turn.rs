@@ -130,11 +130,15 @@ impl<S> Context<S> {
             (endpoint.retry.take_if(|_| reopens), endpoint.flush(now))
         };
         let Some((spent, delay)) = self.channels().datagrams.change(key, flush) else { return };
-        spent.into_iter().for_each(|timer| _ = self.cancel_timer(timer));
+        if let Some(timer) = spent {
+            self.cancel_timer(timer);
+        }
         if let Some(delay) = delay {
             let timer =
                 self.schedule(delay, move |cx, _| cx.flush_datagrams(key, cx.clock.now(), true));
-            self.endpoint(key).into_iter().for_each(|endpoint| endpoint.retry = Some(timer));
+            if let Some(endpoint) = self.endpoint(key) {
+                endpoint.retry = Some(timer);
+            }
         }
     }
 
@@ -185,13 +189,17 @@ impl<S> Context<S> {
         let Some(endpoint) = self.channels().datagrams.endpoints.remove(key) else { return };
         self.channels().common.closed += 1;
         let Endpoint { socket, file, handler, handler_name, stage, retry, queue, .. } = endpoint;
-        retry.into_iter().for_each(|timer| _ = self.cancel_timer(timer));
+        if let Some(timer) = retry {
+            self.cancel_timer(timer);
+        }
         if let Err(error) = self.selector.deregister(socket.as_fd()) {
             self.distrust_selector(&error);
         }
         let reason = match stage {
             Stage::Flushing { detaches: true } => {
-                queue.loss.into_iter().for_each(|error| log::warn!("before a detach: {error}"));
+                if let Some(error) = queue.loss {
+                    log::warn!("before a detach: {error}");
+                }
                 if let Some(file) = file {
                     file.keep();
                 }
