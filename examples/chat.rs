@@ -74,6 +74,6 @@ fn main() -> std::process::ExitCode {
         let group = args.group().build_with(|_| Room::new())?;
         let member = |_: &_| (Lines::default(), Member::default());
         let listener = Server::new(&group).bind(args.address, member).wait()?;
-        support::serve(group, listener.address())
+        support::serve(group, listener.local_address())
     })
 }

@@ -21,6 +21,6 @@ fn main() -> std::process::ExitCode {
     support::main(7000, "", |args| {
         let group = args.group().build()?;
         let listener = Server::new(&group).bind(args.address, |_peer| (Raw, Echo)).wait()?;
-        support::serve(group, listener.address())
+        support::serve(group, listener.local_address())
     })
 }

@@ -47,6 +47,6 @@ fn main() -> std::process::ExitCode {
         let (upstream, group) = (Address::from(to), args.group().build()?);
         let client = move |_: &_| (Raw, Side::Client { upstream: upstream.clone() });
         let listener = Server::new(&group).bind(args.address, client).wait()?;
-        support::serve(group, listener.address())
+        support::serve(group, listener.local_address())
     })
 }

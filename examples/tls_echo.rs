@@ -42,6 +42,6 @@ fn main() -> std::process::ExitCode {
         let group = args.group().build()?;
         let server = Server::new(&group).options(options);
         let listener = server.bind(args.address, |_peer| (Raw, Echo)).wait()?;
-        support::serve(group, listener.address())
+        support::serve(group, listener.local_address())
     })
 }

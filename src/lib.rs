@@ -16,7 +16,7 @@
 //!
 //! let group = EventLoopGroup::new()?;
 //! let listener = Server::new(&group).bind("127.0.0.1:0", |_peer| (Raw, Echo)).wait()?;
-//! println!("listening on {}", listener.address());
+//! println!("listening on {}", listener.local_address());
 //! # _ = group.shutdown_now();
 //! group.join()?;
 //! # io::Result::Ok(())

@@ -74,6 +74,6 @@ fn main() -> std::process::ExitCode {
         let server = Server::new(&group)
             .options(ChannelOptions::new().idle_timeout(Duration::from_secs(75)));
         let listener = server.bind(args.address, |_| (Http::default(), Connection)).wait()?;
-        support::serve(group, listener.address())
+        support::serve(group, listener.local_address())
     })
 }

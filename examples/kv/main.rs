@@ -80,6 +80,6 @@ fn main() -> std::process::ExitCode {
         let group = args.group().build_with(move |_| Arc::clone(&store))?;
         let listener =
             Server::new(&group).bind(args.address, |_| (Resp::default(), Session)).wait()?;
-        support::serve(group, listener.address())
+        support::serve(group, listener.local_address())
     })
 }

@@ -52,7 +52,7 @@ where
     F: Fn(&Address) -> (H::Codec, H) + Send + Sync + 'static,
 {
     fn take(self: Arc<Self>, boss: &mut dyn Any, accepted: Accepted) {
-        let worker = self.workers.next(accepted.peer.ip().map(|peer| peer.ip()));
+        let worker = self.workers.next(accepted.peer.socket_addr().map(|peer| peer.ip()));
         match boss.downcast_mut::<Context<S>>() {
             Some(cx) if cx.handle() == worker => self.open(cx, accepted),
             _ => {

@@ -137,7 +137,7 @@ pub struct Listener(pub(super) Arc<Control>);
 
 impl Listener {
     /// Returns the address, with the real port if 0 was asked for.
-    pub fn address(&self) -> &Address {
+    pub fn local_address(&self) -> &Address {
         &self.0.address
     }
 
@@ -184,6 +184,6 @@ impl Listener {
 
 impl fmt::Debug for Listener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Listener").field(self.address()).finish()
+        f.debug_tuple("Listener").field(self.local_address()).finish()
     }
 }

@@ -48,7 +48,7 @@ enum Shape {
 /// let workers = EventLoopGroup::new()?;
 /// let listener = Server::new(&workers).boss(&boss).bind("127.0.0.1:0", |_| (Raw, Echo)).wait()?;
 ///
-/// let mut client = std::net::TcpStream::connect(listener.address().ip().unwrap())?;
+/// let mut client = std::net::TcpStream::connect(listener.local_address().socket_addr().unwrap())?;
 /// client.write_all(b"hi")?;
 /// client.read_exact(&mut [0; 2])?;
 /// # io::Result::Ok(())
@@ -201,7 +201,7 @@ impl<S> Server<S> {
     fn open_sockets(&self, address: &Address) -> io::Result<(Vec<Socket>, Option<SocketFile>)> {
         let is_per_loop = matches!(self.shape, Shape::PerLoop)
             && socket::BALANCES_REUSED_PORTS
-            && address.ip().is_some();
+            && address.socket_addr().is_some();
         let (first, file) = self.listen(address, is_per_loop)?;
         let bound = Address::from_raw(&first.local_addr()?);
         let mut sockets = vec![first];

@@ -160,7 +160,7 @@ impl ChannelOptions {
     }
 
     /// Sets `TCP_NODELAY` (default on: a turn's writes are gathered anyway).
-    pub fn no_delay(self, no_delay: bool) -> Self {
+    pub fn tcp_no_delay(self, no_delay: bool) -> Self {
         self.with(|settings| settings.no_delay = no_delay)
     }
 

@@ -36,7 +36,7 @@ pub enum Address {
 
 impl Address {
     /// Returns the IP address and port, if that is what this is.
-    pub fn ip(&self) -> Option<SocketAddr> {
+    pub fn socket_addr(&self) -> Option<SocketAddr> {
         match self {
             Address::Ip(address) => Some(*address),
             _ => None,

@@ -60,7 +60,7 @@ impl Rig {
     }
 
     fn address(&mut self) -> SocketAddr {
-        self.socket().local_address().unwrap().ip().unwrap()
+        self.socket().local_address().unwrap().socket_addr().unwrap()
     }
 
     #[track_caller]

@@ -301,7 +301,7 @@ pub const MIB: usize = 1 << 20;
 pub const ANY_PORT: &str = "127.0.0.1:0";
 
 pub fn address_of(listener: &Listener) -> SocketAddr {
-    listener.address().ip().unwrap()
+    listener.local_address().socket_addr().unwrap()
 }
 
 /// An accepted socket and its client, whose reads and writes fail instead of hanging.

@@ -209,7 +209,7 @@ fn accepted_sockets_have_their_options_and_addresses() {
     const BUFFER: usize = 20_000;
     let reference = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
     reference.set_send_buffer_size(BUFFER).unwrap();
-    let changed = defaults().no_delay(false).tcp_keep_alive(None).send_buffer(BUFFER);
+    let changed = defaults().tcp_no_delay(false).tcp_keep_alive(None).send_buffer(BUFFER);
     for (options, is_default) in [(defaults(), true), (changed, false)] {
         let (group, (sender, accepted)) = (group_of(1), std::sync::mpsc::channel());
         let (listener, _) =
@@ -223,7 +223,7 @@ fn accepted_sockets_have_their_options_and_addresses() {
         let ends = (client.local_addr().ok(), client.peer_addr().ok());
         let buffer = reference.send_buffer_size().unwrap();
         on_loop(&accepted.recv_timeout(PATIENCE).unwrap(), move |ch| {
-            assert_eq!((ch.peer().ip(), ch.local_address().unwrap().ip()), ends);
+            assert_eq!((ch.peer().socket_addr(), ch.local_address().unwrap().socket_addr()), ends);
             let fd = ch.fd().unwrap();
             let socket = SockRef::from(&fd);
             assert_eq!(

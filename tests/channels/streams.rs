@@ -87,7 +87,7 @@ fn a_client_and_a_server_that_both_write_a_lot_at_once_do_not_deadlock() {
     let make = move || (Raw, Exchange(bytes.clone(), &RECEIVED));
     let for_client = make.clone();
     let listener = resolve(Server::new(&group).bind(ANY_PORT, move |_| make())).unwrap();
-    resolve(Client::new(&group).connect(listener.address(), for_client)).unwrap();
+    resolve(Client::new(&group).connect(listener.local_address(), for_client)).unwrap();
     wait_until("both have everything", || RECEIVED.load(Ordering::Relaxed) == 128 * MIB);
 }
 

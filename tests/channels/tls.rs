@@ -110,7 +110,7 @@ fn a_certificate_for_another_name_fails_both_ends() {
     let group = group_of(1);
     let (listener, log) = serve(Server::new(&group).options(as_server()), echo);
     let client = Client::new(&group).options(as_client("other.invalid"));
-    let connected = resolve(client.connect(listener.address(), || (Raw, Echo)));
+    let connected = resolve(client.connect(listener.local_address(), || (Raw, Echo)));
     assert_eq!(refusal(connected), Io(ErrorKind::InvalidData));
     assert_eq!((log.closed(), log.count(&Handshake)), (Io(ErrorKind::InvalidData), 0));
 }
@@ -260,7 +260,7 @@ fn a_move_during_the_handshake_keeps_the_connects_promise() {
         _ => Ok(()),
     });
     let client = Client::new(&group.loops()[0]).options(as_client("localhost"));
-    let promise = client.connect(listener.address(), || (Raw, probe));
+    let promise = client.connect(listener.local_address(), || (Raw, probe));
     log.wait_for(Moved);
     listener.resume();
     resolve(promise).unwrap().write(*b"a").unwrap();

@@ -26,7 +26,7 @@ fn send_fd(socket: &UnixStream, bytes: &[u8], fd: impl AsRawFd) {
 fn a_client_reaches_a_path_and_the_file_goes_with_the_listener() {
     let (group, path, log) = (group_of(1), TempPath::new(), Log::default());
     let (listener, probe) = (listen(&group, &path.0).unwrap(), log.probe(passive));
-    assert_eq!(*listener.address(), Address::from(&path.0));
+    assert_eq!(*listener.local_address(), Address::from(&path.0));
     let channel = resolve(Client::new(&group).connect(&path.0, || (Raw, probe))).unwrap();
     channel.write(&b"a"[..]).unwrap();
     log.wait_for(message("a"));
@@ -74,7 +74,7 @@ fn an_abstract_name_works_and_a_full_backlog_is_waited_out() {
     let (group, name) = (group_of(1), format!("\0netloop-{}", std::process::id()));
     let name = Path::new(&name);
     let listener = resolve(Server::new(&group).backlog(1).bind(name, |_| (Raw, Echo))).unwrap();
-    assert_eq!(*listener.address(), Address::from(name));
+    assert_eq!(*listener.local_address(), Address::from(name));
     listener.pause();
     let connects = [(); 6].map(|()| Client::new(&group).connect(name, || (Raw, Echo)));
     wait_until("all have tried", || group.loops()[0].snapshot().channels == 6);

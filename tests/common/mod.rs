@@ -59,7 +59,11 @@ impl<S: 'static> Handler<S> for Echo {
 }
 
 pub fn serve_echo<S>(server: Server<S>) -> SocketAddr {
-    resolve(server.bind("127.0.0.1:0", |_| (Raw, Echo))).unwrap().address().ip().unwrap()
+    resolve(server.bind("127.0.0.1:0", |_| (Raw, Echo)))
+        .unwrap()
+        .local_address()
+        .socket_addr()
+        .unwrap()
 }
 
 /// A blocking client whose reads and writes fail instead of hanging.

@@ -57,7 +57,13 @@ fn listen<H: Handler>(
     make: fn() -> (H::Codec, H),
 ) -> SocketAddr {
     let server = Server::new(event_loop.handle()).options(options);
-    server.bind("127.0.0.1:0", move |_| make()).wait().unwrap().address().ip().unwrap()
+    server
+        .bind("127.0.0.1:0", move |_| make())
+        .wait()
+        .unwrap()
+        .local_address()
+        .socket_addr()
+        .unwrap()
 }
 
 fn nonblocking_client(address: SocketAddr) -> TcpStream {

@@ -135,7 +135,7 @@ fn a_burst_of_datagrams_for_one_peer_costs_one_send() {
     let rig = Rig::new();
     let address = rig.on_loop(|cx| {
         let id = cx.bind_datagram("127.0.0.1:0", Burst).unwrap();
-        cx.datagram(id).unwrap().local_address().unwrap().ip().unwrap()
+        cx.datagram(id).unwrap().local_address().unwrap().socket_addr().unwrap()
     });
     let client = UdpSocket::bind("127.0.0.1:0").unwrap();
     client.set_read_timeout(Some(PATIENCE)).unwrap();

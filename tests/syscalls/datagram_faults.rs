@@ -30,7 +30,7 @@ fn serve(rig: &Rig) -> (UdpSocket, Receiver<io::Error>) {
     let (report, errors) = mpsc::channel();
     let address = rig.on_loop(|cx| {
         let id = cx.bind_datagram("127.0.0.1:0", Counter(report)).unwrap();
-        cx.datagram(id).unwrap().local_address().unwrap().ip().unwrap()
+        cx.datagram(id).unwrap().local_address().unwrap().socket_addr().unwrap()
     });
     let client = UdpSocket::bind("127.0.0.1:0").unwrap();
     client.connect(address).unwrap();

@@ -128,7 +128,7 @@ fn converse(
     let client = Client::new(group).options(options);
     // A failed connect is also a reason for a close.
     if let Ok(channel) =
-        resolve(client.connect(listener.address(), || (Raw, Probe(HANG_UP, closes))))
+        resolve(client.connect(listener.local_address(), || (Raw, Probe(HANG_UP, closes))))
     {
         _ = channel.write(&b"!"[..]);
         resolve(channel.closed())?;

@@ -82,7 +82,7 @@ impl Rig {
     ) -> SocketAddr {
         let probe = Probe(reply, self.closes.clone());
         let bound = Server::new(&self.group).bind("127.0.0.1:0", move |_| (Raw, probe.clone()));
-        let address = resolve(bound).unwrap().address().ip().unwrap();
+        let address = resolve(bound).unwrap().local_address().socket_addr().unwrap();
         // The listener is registered by a message, and that must not meet the test's faults.
         self.on_loop(|_| ());
         self.on_loop(|_| ());

@@ -96,7 +96,7 @@ fn serve_relay(rig: &Rig, to: SocketAddr) -> SocketAddr {
     let probe = Probe(ECHO, rig.closes.clone());
     let bound =
         Server::new(&rig.group).bind("127.0.0.1:0", move |_| (Raw, Relay(to, probe.clone())));
-    resolve(bound).unwrap().address().ip().unwrap()
+    resolve(bound).unwrap().local_address().socket_addr().unwrap()
 }
 
 #[test]

@@ -26,7 +26,7 @@ fn listen<S: 'static, H: Handler<S>>(
     make: impl Fn() -> (H::Codec, H) + Send + Sync + 'static,
 ) -> Result {
     let listener = server.bind(address, move |_| make()).wait()?;
-    match listener.address().ip() {
+    match listener.local_address().socket_addr() {
         Some(address) => println!("{address}"),
         None => println!("{}", scratch_path().display()),
     }

@@ -40,7 +40,7 @@ pub struct DatagramId {
 ///
 /// let mut event_loop = EventLoop::new(())?;
 /// let id = event_loop.bind_datagram("127.0.0.1:0", Echo)?;
-/// let address = event_loop.datagram(id)?.local_address()?.ip().unwrap();
+/// let address = event_loop.datagram(id)?.local_address()?.socket_addr().unwrap();
 ///
 /// let client = UdpSocket::bind("127.0.0.1:0")?;
 /// client.send_to(b"ping", address)?;
@@ -209,7 +209,7 @@ impl<S> Datagram<'_, S> {
     #[inline]
     pub fn send_to(&mut self, data: &[u8], to: impl Into<DatagramPeer>) -> io::Result<()> {
         let to = to.into();
-        if to.address.ip().is_none() {
+        if to.address.socket_addr().is_none() {
             to.address.to_raw().describe(format_args!("send a datagram to {to}"))?;
         }
         self.cx.channels().datagrams.send(self.key, data, Some(to))

@@ -118,7 +118,11 @@ impl Run {
             }
             _ => {
                 self.next_subject.send(parts).unwrap();
-                Some(TcpStream::connect(self.listener.address().ip().unwrap()).unwrap().into())
+                Some(
+                    TcpStream::connect(self.listener.local_address().socket_addr().unwrap())
+                        .unwrap()
+                        .into(),
+                )
             }
         };
         // This fails on a Unix socket, which has no delay to turn off.

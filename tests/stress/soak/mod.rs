@@ -126,7 +126,9 @@ impl Soak {
         let group = group_of(2);
         let options = ChannelOptions::new().send_buffer(SOCKET_BUFFER).idle_timeout(ms(3_600_000));
         let bound = Server::new(&group).options(options).bind("127.0.0.1:0", |_| (Raw, Counted));
-        let client = ClientProcess::start(resolve(bound).unwrap().address().ip().unwrap().port());
+        let client = ClientProcess::start(
+            resolve(bound).unwrap().local_address().socket_addr().unwrap().port(),
+        );
         let soak = Soak {
             client,
             group,
