@@ -288,6 +288,14 @@ impl Load {
         Ok((cost, quantile(&mut latencies, share)))
     }
 
+    /// Returns the most requests a second that [`pace`](Self::pace) gets through raw epoll, just now.
+    /// That is the same yardstick for every contender.
+    pub fn capacity(self) -> Result<u32> {
+        const BEYOND_REACH: u32 = 400_000;
+        let floor = Server::start(["--serve", "echo", "100 x 64 B", "epoll"])?;
+        Ok((1e6 / self.pace(&floor, BEYOND_REACH, 0.5)?.0.elapsed) as u32)
+    }
+
     /// Returns the 99th percentile of one connection's round trips in microseconds, while another
     /// sends all it can.
     pub fn beside_flood(self, server: &Server) -> Result<f64> {

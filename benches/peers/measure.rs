@@ -37,6 +37,14 @@ pub fn median_micros(mut sample: impl FnMut() -> Result<Duration>) -> Result<f64
     Ok(quantile(&mut samples, 0.5))
 }
 
+/// Keeps the core busy, as a handler's own work would.
+pub fn work_for(span: Duration) {
+    if !span.is_zero() {
+        let start = Instant::now();
+        while start.elapsed() < span {}
+    }
+}
+
 pub fn micros(time: Duration) -> f64 {
     time.as_secs_f64() * 1e6
 }

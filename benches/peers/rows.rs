@@ -1,5 +1,7 @@
 //! The table: each row's cases, contenders and targets.
 
+use std::time::Duration;
+
 use crate::client::{self, Framing, Load, Route, load};
 use crate::harness::Case;
 use crate::local::{self, Churn};
@@ -31,7 +33,10 @@ pub fn all() -> [Vec<Case>; 2] {
     services(&mut core);
     transfers(&mut core);
     extra_threads(&mut extra);
+    codecs(&mut extra);
     extra_streams(&mut extra);
+    loop_counts(&mut extra);
+    tails(&mut extra);
     #[cfg(feature = "rustls")]
     tls(&mut extra);
     [core, extra]
@@ -258,12 +263,13 @@ fn extra_threads(cases: &mut Vec<Case>) {
     ]);
 }
 
-fn extra_streams(cases: &mut Vec<Case>) {
-    type Serve = fn() -> crate::Result;
-    let codecs: [(_, _, Serve, Serve); 3] = [
-        ("length", Framing::Length, netloop::length_frames, tokio::length_frames),
-        ("lines", Framing::Lines, netloop::lines, tokio::lines),
-        ("delimiter", Framing::Lines, netloop::delimited, tokio::delimited),
+fn codecs(cases: &mut Vec<Case>) {
+    type Serve = fn(usize) -> crate::Result;
+    let codecs: [(_, _, Serve, Serve); 4] = [
+        ("length", Framing::Length, |_| netloop::length_frames(), |_| tokio::length_frames()),
+        ("lines", Framing::Lines, |_| netloop::lines(), |_| tokio::lines()),
+        ("delimiter", Framing::Lines, |_| netloop::delimited(), |_| tokio::delimited()),
+        ("fixed", Framing::Raw, netloop::fixed_length, tokio::fixed_length),
     ];
     for (name, framing, ours, theirs) in codecs {
         let (small, large) = (pipelined(16, framing), Load { framing, ..load(1, MIB) });
@@ -272,13 +278,19 @@ fn extra_streams(cases: &mut Vec<Case>) {
             let how = if load.piece < load.bytes { ", split" } else { "" };
             cases.push(
                 cpu_per_message("codecs", format!("{name}, {}{how}", size(load.bytes)), load)
-                    .server("netloop", ours)
-                    .server("tokio-util", theirs)
+                    .server("netloop", move || ours(load.bytes))
+                    .server("tokio-util", move || theirs(load.bytes))
                     .against(&["tokio-util"], 1.0),
             );
         }
     }
-    let best = |case, bytes| with_echoes(case, bytes).against(&["mio", "tuned mio", "tokio"], 1.0);
+}
+
+fn best(case: Case, bytes: usize) -> Case {
+    with_echoes(case, bytes).against(&["mio", "tuned mio", "tokio"], 1.0)
+}
+
+fn extra_streams(cases: &mut Vec<Case>) {
     cases.extend([
         cpu_per_message("stages", "five", pipelined(64, Framing::Length))
             .server("netloop", netloop::five_stages)
@@ -288,22 +300,53 @@ fn extra_streams(cases: &mut Vec<Case>) {
             .server("netloop", netloop::unix_echo)
             .server("tokio", || tokio::unix_echo(64))
             .against(&["tokio"], 1.0),
-        cpu_per_message("threads", "a group of one", load(100, 64))
-            .server("netloop", || netloop::group_echo(1))
-            .server("own thread", netloop::echo)
-            .against(&["own thread"], None),
         best(cpu_per_message("large", "1 MiB", load(1, MIB)), MIB),
         best(
             cpu_per_message("among-idle", "100 and 15000", Load { idle: 15_000, ..load(100, 64) }),
             64,
         ),
     ]);
-    let case = Case::new("tail", "p99 beside a flood", "µs");
-    cases.push(best(case.client(|s| load(1, 64).beside_flood(s)), 64 * KIB));
-    for rate in [50_000, 100_000] {
+}
+
+fn loop_counts(cases: &mut Vec<Case>) {
+    cases.push(
+        cpu_per_message("loops", "a group of one", load(100, 64))
+            .server("netloop", || netloop::group_echo(1, Duration::ZERO))
+            .server("main thread", netloop::echo)
+            .against(&["main thread"], None),
+    );
+    let shared = Load { shares_cores: true, ..load(100, 64) };
+    for (name, micros) in [("two, echo", 0), ("two, 50 us of work", 50)] {
+        let work = Duration::from_micros(micros);
+        cases.push(
+            Case::new("loops", name, "µs/message")
+                .client(move |s| Ok(shared.saturate(s)?.elapsed))
+                .server("netloop", move || netloop::group_echo(2, work))
+                .server("tokio", move || tokio::two_workers(work))
+                .server("one loop", move || netloop::group_echo(1, work))
+                .against(&["tokio"], 1.0)
+                .against(&["one loop"], None),
+        );
+    }
+}
+
+fn tails(cases: &mut Vec<Case>) {
+    let tail = |name: String| Case::new("tail", name, "µs");
+    cases.extend([
+        best(tail("p99 beside a flood".into()).client(|s| load(1, 64).beside_flood(s)), 64 * KIB),
+        tail("p99 beside tasks".into())
+            .client(|s| Ok(load(10, 64).pace(s, 1000, 0.99)?.1))
+            .server("netloop", netloop::echo_beside_tasks)
+            .server("tokio", tokio::echo_beside_tasks)
+            .against(&["tokio"], 1.0),
+    ]);
+    for percent in [50, 90] {
         for (name, share) in [("p99", 0.99), ("p99.9", 0.999)] {
-            let case = Case::new("tail", format!("{name} at {rate} a second"), "µs");
-            cases.push(best(case.client(move |s| Ok(load(100, 64).pace(s, rate, share)?.1)), 64));
+            let case = tail(format!("{name} at {percent}% load")).client(move |s| {
+                let rate = load(100, 64).capacity()? * percent / 100;
+                Ok(load(100, 64).pace(s, rate, share)?.1)
+            });
+            cases.push(best(case, 64));
         }
     }
 }

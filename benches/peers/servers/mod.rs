@@ -10,6 +10,7 @@ pub mod tokio;
 use std::fs::File;
 use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
 
@@ -19,6 +20,8 @@ const LOOPBACK: SocketAddr =
     SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 0);
 const BUFFER_BYTES: usize = 64 << 10;
 const MAX_FRAME_BYTES: usize = 2 << 20;
+/// A flood is this many tasks, each of which works for this long and then queues itself again.
+const FLOOD: (usize, Duration) = (1000, Duration::from_micros(1));
 pub const FILE_BYTES: usize = 16 << 20;
 
 /// Listens with netloop's socket options. Connections inherit no-delay, which saves a peer a call.
@@ -71,5 +74,5 @@ fn producer<T: Send + 'static>(
 
 /// netloop's default, which the peers get too.
 pub fn keep_alive() -> socket2::TcpKeepalive {
-    socket2::TcpKeepalive::new().with_time(std::time::Duration::from_secs(60))
+    socket2::TcpKeepalive::new().with_time(Duration::from_secs(60))
 }

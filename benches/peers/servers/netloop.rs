@@ -3,18 +3,21 @@
 use std::io;
 use std::marker::PhantomData;
 use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
-use netloop::codec::{Delimited, LengthField, Lines, Raw, Utf8};
+use netloop::codec::{Delimited, FixedLength, LengthField, Lines, Raw, Utf8};
 use netloop::{
-    Address, Channel, ChannelHandle, ChannelId, ChannelOptions, Datagram, DatagramHandler,
+    Address, Channel, ChannelHandle, ChannelId, ChannelOptions, Context, Datagram, DatagramHandler,
     EventLoop, EventLoopGroup, Handler, LoopOptions, Packet, Pipeline, Scratch, Select, Server,
     Sink, Stage, Staged,
 };
 
 use super::{
-    FILE_BYTES, LOOPBACK, MAX_FRAME_BYTES, bursts, cached_file, producer, scratch_path, upstream,
+    FILE_BYTES, FLOOD, LOOPBACK, MAX_FRAME_BYTES, bursts, cached_file, producer, scratch_path,
+    upstream,
 };
 use crate::Result;
+use crate::measure::work_for;
 
 pub fn one_loop<S: Default>() -> io::Result<EventLoopGroup<S>> {
     EventLoopGroup::builder().threads(1).build_with(|_| S::default())
@@ -51,8 +54,12 @@ fn serve<S: Default + 'static, H: Handler<S>>(
     serve_on(|server| server, LOOPBACK, make)
 }
 
-fn echo_on(group: EventLoopGroup) -> Result {
-    listen(Server::new(&group), LOOPBACK, || echoing(Raw))?;
+fn echo_on(group: EventLoopGroup, work: Duration) -> Result {
+    let answer = move |ch: &mut Channel, data: &[u8]| {
+        work_for(work);
+        ch.write(data)
+    };
+    listen(Server::new(&group), LOOPBACK, move || on_read(Raw, answer))?;
     Ok(group.join().map(drop)?)
 }
 
@@ -97,11 +104,23 @@ pub fn unix_echo() -> Result {
 pub fn four_loops(spins: bool) -> Result {
     let default = LoopOptions::new();
     let options = if spins { default } else { default.select_strategy(Select::Block) };
-    echo_on(EventLoopGroup::builder().threads(4).options(options).build()?)
+    echo_on(EventLoopGroup::builder().threads(4).options(options).build()?, Duration::ZERO)
 }
 
-pub fn group_echo(loops: usize) -> Result {
-    echo_on(EventLoopGroup::builder().threads(loops).build()?)
+pub fn group_echo(loops: usize, work: Duration) -> Result {
+    echo_on(EventLoopGroup::builder().threads(loops).build()?, work)
+}
+
+pub fn echo_beside_tasks() -> Result {
+    fn flood(cx: &mut Context, _: &mut ()) {
+        work_for(FLOOD.1);
+        assert!(cx.execute(flood).is_ok());
+    }
+
+    let mut event_loop = EventLoop::new(())?;
+    (0..FLOOD.0).for_each(|_| flood(&mut event_loop, &mut ()));
+    listen(Server::new(event_loop.handle()), LOOPBACK, || echoing(Raw))?;
+    Ok(event_loop.run().map(drop)?)
 }
 
 pub fn per_loop() -> Result {
@@ -134,6 +153,10 @@ pub fn lines() -> Result {
 pub fn delimited() -> Result {
     let codec = Delimited::new(b"\n", MAX_FRAME_BYTES);
     serve(move || echoing(codec.clone()))
+}
+
+pub fn fixed_length(bytes: usize) -> Result {
+    serve(move || echoing(FixedLength::new(bytes)))
 }
 
 pub fn five_stages() -> Result {

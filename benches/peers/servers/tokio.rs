@@ -1,6 +1,7 @@
-//! Servers on tokio, each on a runtime of one thread, with a task for each connection.
+//! Servers on tokio, on a runtime of one thread unless they say otherwise, with a task for each connection.
 
 use std::io;
+use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
@@ -9,8 +10,9 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{broadcast, mpsc};
 use tokio_util::codec::{AnyDelimiterCodec, Decoder, Encoder, LengthDelimitedCodec, LinesCodec};
 
-use super::{BUFFER_BYTES, MAX_FRAME_BYTES, listen, producer, scratch_path, upstream};
+use super::{BUFFER_BYTES, FLOOD, MAX_FRAME_BYTES, listen, producer, scratch_path, upstream};
 use crate::Result;
+use crate::measure::work_for;
 
 pub fn runtime() -> io::Result<Runtime> {
     Builder::new_current_thread().enable_all().build()
@@ -20,7 +22,14 @@ pub(super) fn serve<F>(task: impl Fn(TcpStream) -> F) -> Result
 where
     F: Future<Output = Result> + Send + 'static,
 {
-    runtime()?.block_on(async {
+    serve_on(runtime()?, task)
+}
+
+fn serve_on<F>(runtime: Runtime, task: impl Fn(TcpStream) -> F) -> Result
+where
+    F: Future<Output = Result> + Send + 'static,
+{
+    runtime.block_on(async {
         let listener = TcpListener::from_std(listen()?)?;
         loop {
             tokio::spawn(task(listener.accept().await?.0));
@@ -41,6 +50,31 @@ pub(super) async fn copy(mut stream: impl AsyncRead + AsyncWrite + Unpin, bytes:
 
 pub fn echo(bytes: usize) -> Result {
     serve(|stream| copy(stream, bytes))
+}
+
+pub fn two_workers(work: Duration) -> Result {
+    let runtime = Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    serve_on(runtime, |mut stream| async move {
+        let mut buffer = vec![0; 4096];
+        while let count @ 1.. = stream.read(&mut buffer).await? {
+            work_for(work);
+            stream.write_all(&buffer[..count]).await?;
+        }
+        Ok(())
+    })
+}
+
+pub fn echo_beside_tasks() -> Result {
+    let runtime = runtime()?;
+    for _ in 0..FLOOD.0 {
+        runtime.spawn(async {
+            loop {
+                work_for(FLOOD.1);
+                tokio::task::yield_now().await;
+            }
+        });
+    }
+    serve_on(runtime, |stream| copy(stream, 64))
 }
 
 /// Holds no buffer while it waits.
@@ -123,6 +157,32 @@ pub fn delimited() -> Result {
         let codec = AnyDelimiterCodec::new_with_max_length(vec![b'\n'], vec![], MAX_FRAME_BYTES);
         reframe(stream, Delimited(codec), |frame| frame)
     })
+}
+
+/// tokio-util has no such codec, so this is one as its documentation teaches.
+pub fn fixed_length(bytes: usize) -> Result {
+    struct Fixed(usize);
+
+    impl Decoder for Fixed {
+        type Item = BytesMut;
+        type Error = io::Error;
+
+        fn decode(&mut self, input: &mut BytesMut) -> io::Result<Option<BytesMut>> {
+            input.reserve(self.0.saturating_sub(input.len()));
+            Ok((input.len() >= self.0).then(|| input.split_to(self.0)))
+        }
+    }
+
+    impl Encoder<BytesMut> for Fixed {
+        type Error = io::Error;
+
+        fn encode(&mut self, frame: BytesMut, output: &mut BytesMut) -> io::Result<()> {
+            output.extend_from_slice(&frame);
+            Ok(())
+        }
+    }
+
+    serve(|stream| reframe(stream, Fixed(bytes), |frame| frame))
 }
 
 /// If it `gathers`, a receiver writes all the lines that are waiting at once.
