@@ -159,25 +159,20 @@ pub enum Churn {
     Reset,
 }
 
-/// Returns delays of 30 to 60 s.
-fn delays() -> impl FnMut() -> Duration {
-    let mut random = fastrand::Rng::with_seed(1);
-    move || Duration::from_millis(random.u64(30_000..60_000))
-}
-
-/// Returns a deadline after any that has been set.
-fn later() -> Instant {
-    Instant::now() + Duration::from_secs(60)
+/// Returns delays of one to two times `shortest`.
+fn delays(shortest: Duration) -> impl FnMut() -> Duration {
+    let (mut random, millis) = (fastrand::Rng::with_seed(1), shortest.as_millis() as u64);
+    move || Duration::from_millis(random.u64(millis..2 * millis))
 }
 
 /// The loop turns after each batch, so that work which is put off is counted too.
-pub fn netloop_churn(pending: usize, churn: Churn) -> Result<f64> {
-    let (mut event_loop, mut delay) = (pinned(EventLoop::new(()))?, delays());
+pub fn netloop_churn(pending: usize, shortest: Duration, churn: Churn) -> Result<f64> {
+    let (mut event_loop, mut delay) = (pinned(EventLoop::new(()))?, delays(shortest));
     let mut timers: Vec<_> =
         (0..pending).map(|_| event_loop.schedule(delay(), |_, _| ())).collect();
     let mut starts = (0..pending).step_by(BATCH).cycle();
     nanos_each(BATCH, || {
-        let later = later();
+        let later = Instant::now() + 2 * shortest;
         for timer in &mut timers[starts.next().unwrap_or(0)..][..BATCH] {
             match churn {
                 Churn::Reset => assert!(event_loop.reset_timer_at(*timer, later)),
@@ -192,15 +187,15 @@ pub fn netloop_churn(pending: usize, churn: Churn) -> Result<f64> {
 }
 
 /// A timer is a bare `Sleep`, without a task, and a new one reuses the old one's memory.
-pub fn tokio_churn(pending: usize, churn: Churn) -> Result<f64> {
-    let (runtime, mut delay) = (pinned(runtime())?, delays());
+pub fn tokio_churn(pending: usize, shortest: Duration, churn: Churn) -> Result<f64> {
+    let (runtime, mut delay) = (pinned(runtime())?, delays(shortest));
     let (_entered, cx) = (runtime.enter(), &mut std::task::Context::from_waker(Waker::noop()));
     let mut timers: Vec<_> = (0..pending).map(|_| Box::pin(tokio::time::sleep(delay()))).collect();
     // The first poll is what sets it.
     timers.iter_mut().for_each(|timer| assert!(timer.as_mut().poll(cx).is_pending()));
     let mut starts = (0..pending).step_by(BATCH).cycle();
     nanos_each(BATCH, || {
-        let later = later().into();
+        let later = (Instant::now() + 2 * shortest).into();
         for timer in &mut timers[starts.next().unwrap_or(0)..][..BATCH] {
             match churn {
                 Churn::Reset => timer.as_mut().reset(later),

@@ -112,18 +112,27 @@ fn tasks_and_timers(cases: &mut Vec<Case>) {
             .against(&["tokio"], 25.0)
             .against(&["calloop"], 1.0),
     ]);
+    let timeout = Duration::from_secs(30);
     for (name, churn, target) in
         [("set, cancel", Churn::Replace, 2.0), ("reset", Churn::Reset, 1.0)]
     {
         for pending in [1000, 1_000_000] {
-            cases.push(
-                Case::new("timer-churn", format!("{name} among {pending}"), "ns")
-                    .run("netloop", move || local::netloop_churn(pending, churn))
-                    .run("tokio", move || local::tokio_churn(pending, churn))
-                    .against(&["tokio"], target),
-            );
+            let case = timer_churn(format!("{name} among {pending}"), pending, timeout, churn);
+            cases.push(case.against(&["tokio"], target));
         }
     }
+    // Those that are too near or too far for netloop's wheel.
+    let (near, far) = (Duration::from_millis(200), Duration::from_secs(3600));
+    for (name, pending, shortest) in [("200 ms", 1000, near), ("hours", 1_000_000, far)] {
+        let name = format!("{name}, among {pending}");
+        cases.push(timer_churn(name, pending, shortest, Churn::Replace).against(&["tokio"], None));
+    }
+}
+
+fn timer_churn(name: String, pending: usize, shortest: Duration, churn: Churn) -> Case {
+    Case::new("timer-churn", name, "ns")
+        .run("netloop", move || local::netloop_churn(pending, shortest, churn))
+        .run("tokio", move || local::tokio_churn(pending, shortest, churn))
 }
 
 fn footprint(cases: &mut Vec<Case>) {
