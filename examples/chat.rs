@@ -52,7 +52,7 @@ impl Handler<Room> for Member {
     }
 
     fn on_close(&mut self, ch: &mut Channel<[u8], Room>, room: &mut Room, reason: CloseReason) {
-        log::debug!("{} left: {reason}", ch.peer());
+        log::debug!("{} left: {reason}", ch.peer_address());
         room.remove(&ch.id());
     }
 }

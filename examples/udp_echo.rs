@@ -5,12 +5,17 @@ mod support;
 use std::io;
 use std::net::UdpSocket;
 
-use netloop::{Datagram, DatagramHandler, DatagramOptions, Packet};
+use netloop::{DatagramHandler, DatagramOptions, DatagramSocket, Packet};
 
 struct Echo;
 
 impl DatagramHandler for Echo {
-    fn on_packet(&mut self, socket: &mut Datagram, _: &mut (), packet: Packet) -> io::Result<()> {
+    fn on_packet(
+        &mut self,
+        socket: &mut DatagramSocket,
+        _: &mut (),
+        packet: Packet,
+    ) -> io::Result<()> {
         socket.send_to(packet.data, packet.from)
     }
 }

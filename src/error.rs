@@ -4,8 +4,9 @@ use std::{error, fmt, io};
 
 /// A cause of failure that is netloop's own.
 ///
-/// Every call returns [`io::Error`]; [`Error::of`] finds this inside one. A failed system call is
-/// instead described by operation and address, with the original error as its
+/// Every failure is an [`io::Error`], alone or in a [`Rejected`](crate::Rejected); [`Error::of`] finds
+/// this inside one. A timeout has only its [`kind`](io::Error::kind). A failed system call is
+/// described by operation and address; it keeps its kind, and the OS's code is in its
 /// [`source`](error::Error::source).
 ///
 /// ```

@@ -57,8 +57,8 @@ mod wire;
 pub use bootstrap::{Client, Listener, Server, Workers};
 pub use bytes::Bytes;
 pub use channel::{
-    Channel, ChannelHandle, ChannelId, ChannelOptions, Datagram, DatagramHandler, DatagramId,
-    DatagramOptions, DatagramPeer, Handler, Packet,
+    Channel, ChannelHandle, ChannelId, ChannelOptions, DatagramHandler, DatagramId,
+    DatagramOptions, DatagramPeer, DatagramSocket, Handler, Packet,
 };
 pub use error::Error;
 pub use event_loop::{

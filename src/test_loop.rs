@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::task::Waker;
 use std::time::Duration;
 use std::{fmt, io};
@@ -27,6 +27,12 @@ type Pipe = Arc<Mutex<MemoryPipe>>;
 struct MemorySelector(Arc<Mutex<Vec<Pipe>>>);
 
 impl MemorySelector {
+    fn add_pipe(&self) -> Pipe {
+        let pipe = Arc::new(Mutex::new(MemoryPipe::new()));
+        lock(&self.0).push(Arc::clone(&pipe));
+        pipe
+    }
+
     fn has_ready(&self) -> bool {
         lock(&self.0).iter().any(|pipe| lock(pipe).readiness().is_some())
     }
@@ -69,7 +75,7 @@ impl Selector for MemorySelector {
 /// # Panics
 ///
 /// A method panics if user code on the loop does, if the loop never comes to rest, or if it is given
-/// an id that it did not open.
+/// an id that it did not open or accept. It cannot listen, or use datagram sockets.
 ///
 /// ```
 /// use std::{io, time::Duration};
@@ -98,6 +104,8 @@ pub struct TestLoop<S: 'static = ()> {
     event_loop: EventLoop<S>,
     selector: MemorySelector,
     pipes: HashMap<Key, Pipe>,
+    /// Channels that code on the loop has connected, until the test accepts them.
+    dialled: mpsc::Receiver<(ChannelId, Address, Pipe)>,
 }
 
 impl<S> TestLoop<S> {
@@ -109,12 +117,15 @@ impl<S> TestLoop<S> {
             .selector(move || Ok(provided.clone()))
             .select_strategy(Select::Poll)
             .stop_on_panic(true);
-        let event_loop = EventLoop::with_clock(state, &options, Clock::manual());
-        TestLoop {
-            event_loop: event_loop.expect("these options are valid"),
-            selector,
-            pipes: HashMap::new(),
-        }
+        let mut event_loop = EventLoop::with_clock(state, &options, Clock::manual())
+            .expect("these options are valid");
+        let ((dial, dialled), for_connects) = (mpsc::channel(), selector.clone());
+        event_loop.connect_through(Box::new(move |id, address| {
+            let pipe = for_connects.add_pipe();
+            _ = dial.send((id, address.clone(), Arc::clone(&pipe)));
+            Transport::Memory(pipe)
+        }));
+        TestLoop { event_loop, selector, pipes: HashMap::new(), dialled }
     }
 
     /// Opens a channel, as if it had been accepted.
@@ -131,8 +142,7 @@ impl<S> TestLoop<S> {
         handler: H,
     ) -> ChannelId<Out<H, S>> {
         options.check().and_then(|()| self.event_loop.check_open()).expect("cannot open a channel");
-        let pipe = Arc::new(Mutex::new(MemoryPipe::new()));
-        lock(&self.selector.0).push(Arc::clone(&pipe));
+        let pipe = self.selector.add_pipe();
         let transport = Transport::Memory(Arc::clone(&pipe));
         let id = self.event_loop.open_channel(
             transport,
@@ -147,9 +157,17 @@ impl<S> TestLoop<S> {
         id
     }
 
+    /// Returns the oldest channel that code on the loop has connected, with the address that it asked
+    /// for, so that the test can play the upstream. Every connect succeeds at once.
+    pub fn accept(&mut self) -> Option<(ChannelId, Address)> {
+        let (id, address, pipe) = self.dialled.try_recv().ok()?;
+        self.pipes.insert(id.key, pipe);
+        Some((id, address))
+    }
+
     #[track_caller]
     fn pipe<M: ?Sized>(&self, id: ChannelId<M>) -> &Pipe {
-        self.pipes.get(&id.key).expect("this TestLoop did not open that channel")
+        self.pipes.get(&id.key).expect("this TestLoop did not open or accept that channel")
     }
 
     #[track_caller]

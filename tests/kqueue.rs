@@ -197,7 +197,7 @@ fn every_wake_up_ends_a_wait_and_none_lingers() {
     let mut recorder = recorder();
     for round in 0..100 {
         assert_eq!(recorder.prepare_wait(), None);
-        let handle = recorder.handle().clone();
+        let handle = recorder.loop_handle().clone();
         let task = move |_: &mut _, calls: &mut Vec<_>| calls.push((round, Ready::empty()));
         std::thread::spawn(move || handle.execute(task).unwrap()).join().unwrap();
         let mut selector = [PollFd::new(recorder.fd().unwrap(), PollFlags::POLLIN)];
@@ -210,7 +210,7 @@ fn every_wake_up_ends_a_wait_and_none_lingers() {
 #[test]
 fn a_wait_of_years_is_not_refused() {
     let mut recorder = recorder();
-    let handle = recorder.handle().clone();
+    let handle = recorder.loop_handle().clone();
     let waker = std::thread::spawn(move || {
         wait_until("the loop waits", || handle.snapshot().phase == netloop::Phase::Waiting);
         std::thread::sleep(ms(20));
@@ -220,7 +220,7 @@ fn a_wait_of_years_is_not_refused() {
         assert!(recorder.turn(Some(Duration::from_secs(200_000_000))).unwrap());
     }
     waker.join().unwrap();
-    assert_eq!(recorder.handle().snapshot().rebuilds, 0);
+    assert_eq!(recorder.loop_handle().snapshot().rebuilds, 0);
 }
 
 #[test]
@@ -295,7 +295,7 @@ mod refused {
             refuse_next_add(&recorder, WRITE_FILTER);
             assert_eq!(turn(&mut recorder).len(), count - 1);
             assert_eq!(ids.iter().filter(|&&id| recorder.watched(id).is_err()).count(), 1);
-            assert_eq!(recorder.handle().snapshot().rebuilds, 0);
+            assert_eq!(recorder.loop_handle().snapshot().rebuilds, 0);
         }
     }
 }

@@ -58,7 +58,7 @@ fn exchange(steps: &[u8]) {
     }
     let mut sent = sent.iter();
     assert!(event_loop.state().iter().all(|taken| sent.any(|each| each == taken)));
-    assert_eq!(event_loop.handle().snapshot().panics, 0);
+    assert_eq!(event_loop.loop_handle().snapshot().panics, 0);
 }
 
 libfuzzer_sys::fuzz_target!(|steps: &[u8]| {

@@ -54,7 +54,7 @@ where
     fn take(self: Arc<Self>, boss: &mut dyn Any, accepted: Accepted) {
         let worker = self.workers.next(accepted.peer.socket_addr().map(|peer| peer.ip()));
         match boss.downcast_mut::<Context<S>>() {
-            Some(cx) if cx.handle() == worker => self.open(cx, accepted),
+            Some(cx) if cx.loop_handle() == worker => self.open(cx, accepted),
             _ => {
                 let handover = Arc::clone(&self);
                 if let Err(refused) = worker.post(move |cx, _| handover.open(cx, accepted)) {

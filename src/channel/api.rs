@@ -9,6 +9,7 @@ use std::{fmt, io};
 
 use super::deadlines::Kind;
 use super::handler::{AnyPipeline, Encode};
+use super::holds::wrong_handler;
 use super::state::{Conn, Flags, Link};
 use super::{ChannelOptions, Channels, Entry, Handler};
 use crate::error::invalid;
@@ -73,7 +74,8 @@ impl<S> Context<S> {
 /// A stream channel whose outbound message is `M`, lent by a loop whose state is `S`.
 ///
 /// A handler is given its own; [`Context::channel`] lends any other. It dereferences to the loop's
-/// [`Context`].
+/// [`Context`]. A call through that cannot borrow the channel in its arguments too, so take the id
+/// first: `let me = ch.id(); ch.relay(me, upstream)`.
 pub struct Channel<'a, M: ?Sized = [u8], S: 'static = ()> {
     pub(super) cx: &'a mut Context<S>,
     pub(super) key: Key,
@@ -121,13 +123,19 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
     /// [`write`](Self::write) for broadcasts: a reader that is too slow for the
     /// [cap](ChannelOptions::max_output) is reset, with [`Error::OutputFull`] as its reason, so it
     /// never sees a gap. One that is closing is left to finish. Returns whether it was queued.
+    ///
+    /// # Errors
+    ///
+    /// Only the codec's refusal of the message, which is the writer's fault and not the reader's.
     #[inline]
-    pub fn write_or_abort(&mut self, message: &M) -> bool {
-        let Err(error) = self.write(message) else { return true };
-        if matches!(Error::of(&error), Some(Error::OutputFull { .. })) {
-            self.own().fail(error);
+    pub fn write_or_abort(&mut self, message: &M) -> io::Result<bool> {
+        let Err(error) = self.write(message) else { return Ok(true) };
+        match Error::of(&error) {
+            Some(Error::OutputFull { .. }) => self.own().fail(error),
+            _ if self.conn().stream.takes_writes() => return Err(error),
+            _ => {}
         }
-        false
+        Ok(false)
     }
 
     /// Like [`write`](Self::write), but `put` supplies the bytes, and the codec and stages are passed
@@ -197,9 +205,21 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
         self.own().set(Flags::PAUSED, true);
     }
 
-    /// Undoes [`pause`](Self::pause).
+    /// Like [`pause`](Self::pause), for a request whose reply comes from elsewhere, such as an
+    /// upstream. Write the reply and then [`resume`](Self::resume), and replies keep their order.
+    ///
+    /// [`on_drain`](Handler::on_drain) waits too, so a shutdown answers every request that was read.
+    pub fn pause_for_reply(&mut self) {
+        self.own().set(Flags::PAUSED | Flags::OWES_REPLY, true);
+    }
+
+    /// Undoes either kind of pause.
     pub fn resume(&mut self) {
-        self.own().set(Flags::PAUSED, false);
+        let mut entry = self.own();
+        if entry.has(Flags::OWES_REPLY) {
+            entry.pause_if_replies_are_full();
+        }
+        entry.set(Flags::PAUSED | Flags::OWES_REPLY, false);
     }
 
     /// Sends what is queued and then the end of the output. Reading goes on, and the channel closes
@@ -308,9 +328,15 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
         self.own().conn.pipeline.value.get_mut()
     }
 
-    /// Returns the channel's handler, if that is an `H` and is not the one whose callback is running.
-    pub fn handler_mut<H: Handler<S>>(&mut self) -> Option<&mut H> {
-        (self.own().conn.handler.as_deref_mut()? as &mut dyn Any).downcast_mut()
+    /// Returns the channel's handler.
+    ///
+    /// # Errors
+    ///
+    /// It is not an `H`, or it is the one whose callback is running, which has it as `self`.
+    pub fn handler_mut<H: Handler<S>>(&mut self) -> io::Result<&mut H> {
+        let running = || invalid("the channel's handler is the one that is running: use `self`");
+        let handler: &mut dyn Any = self.own().conn.handler.as_deref_mut().ok_or_else(running)?;
+        handler.downcast_mut().ok_or_else(wrong_handler::<H>)
     }
 
     /// Replaces the codec and the handler at the end of the turn, as for HTTP turning into WebSocket.
@@ -325,7 +351,7 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
     }
 
     /// Returns the peer's address; while connecting, the address that was asked for.
-    pub fn peer(&self) -> &Address {
+    pub fn peer_address(&self) -> &Address {
         &self.conn().stream.peer
     }
 
@@ -362,6 +388,9 @@ impl<M: ?Sized, S> DerefMut for Channel<'_, M, S> {
 
 impl<M: ?Sized, S> fmt::Debug for Channel<'_, M, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Channel").field("id", &self.id()).field("peer", self.peer()).finish()
+        f.debug_struct("Channel")
+            .field("id", &self.id())
+            .field("peer", self.peer_address())
+            .finish()
     }
 }

@@ -99,7 +99,7 @@ impl<S> Context<S> {
         if let Some(on_ready) = extras.luggage.on_ready.take() {
             on_ready(Err(match &extras.reason {
                 Some(CloseReason::Failed(error)) => duplicate(error),
-                Some(CloseReason::Shutdown) => Error::ShutDown.into(),
+                Some(CloseReason::ShutDown) => Error::ShutDown.into(),
                 _ => Error::Closed.into(),
             }));
         }
@@ -196,7 +196,7 @@ impl<S> Entry<'_, S> {
             && self.conn.stream.link != Link::Down
         {
             let reason = &mut self.conn.extras().reason;
-            if !matches!(reason, Some(CloseReason::Failed(_) | CloseReason::Shutdown)) {
+            if !matches!(reason, Some(CloseReason::Failed(_) | CloseReason::ShutDown)) {
                 *reason = Some(CloseReason::Failed(error));
             }
             self.conn.stream.flags.remove(Flags::DETACHING);

@@ -12,6 +12,8 @@ use crate::table::Key;
 use crate::wire::Transport;
 use crate::{Address, Context};
 
+pub(super) type StandIn = dyn FnMut(ChannelId, &Address) -> Transport;
+
 /// A connect that is under way.
 pub(super) struct Dial {
     /// What is still to be tried, last first. The last is being tried.
@@ -50,6 +52,11 @@ impl<S> Context<S> {
         let (address, deadline) = (address.into(), self.clock.now() + options.0.connect_timeout);
         let mut stream = Stream::new(Transport::Absent, address.clone(), options.clone());
         stream.flags.insert(Flags::DIALLED);
+        let id = ChannelId::new(self.id, self.channels().streams.next_key());
+        if let Some(stand_in) = &mut self.channels().stand_in {
+            stream.transport = stand_in(id, &address);
+            return Ok(self.open_stream(stream, codec, handler));
+        }
         let mut entry = self.add_channel(stream, codec, handler);
         entry.set_deadline(Kind::Connect, deadline);
         let key = entry.key;
@@ -62,6 +69,11 @@ impl<S> Context<S> {
             self.dial(key, Err(error), deadline);
         }
         Ok(ChannelId::new(self.id, key))
+    }
+
+    /// Has every later connect succeed at once, with the transport that `stand_in` gives.
+    pub(crate) fn connect_through(&mut self, stand_in: Box<StandIn>) {
+        self.channels().stand_in = Some(stand_in);
     }
 
     fn dial(&mut self, key: Key, found: io::Result<Vec<Address>>, deadline: Time) {
@@ -166,7 +178,7 @@ mod tests {
         type Codec = Raw;
 
         fn on_open(&mut self, ch: &mut Channel<[u8], Outcome>, to: &mut Outcome) -> io::Result<()> {
-            *to = Some(Ok(ch.peer().clone()));
+            *to = Some(Ok(ch.peer_address().clone()));
             Ok(())
         }
 

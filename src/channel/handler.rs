@@ -143,14 +143,16 @@ pub trait Handler<S: 'static = ()>: 'static {
 
     /// The loop is shutting down. By default this closes the channel; a handler in mid-request may
     /// finish first, until the shutdown's timeout. Requests that have been read, and are waiting
-    /// behind full replies or an offloaded job, are delivered before this.
+    /// behind full replies, an offloaded job or [`Channel::pause_for_reply`], are delivered before
+    /// this. Those behind a plain pause are not.
     fn on_drain(&mut self, ch: &mut Channel<'_, Out<Self, S>, S>, state: &mut S) -> io::Result<()> {
         ch.close();
         Ok(())
     }
 
     /// The pipeline or a callback has failed, and the channel is about to close. What is written
-    /// here, such as the protocol's error reply, still goes out.
+    /// here, such as the protocol's error reply, still goes out. A failure of the socket or of a connect
+    /// comes only to [`on_close`](Self::on_close).
     fn on_error(
         &mut self,
         ch: &mut Channel<'_, Out<Self, S>, S>,
@@ -167,7 +169,7 @@ pub trait Handler<S: 'static = ()>: 'static {
         state: &mut S,
         reason: CloseReason,
     ) {
-        log::debug!("channel with {} closed: {reason}", ch.peer());
+        log::debug!("channel with {} closed: {reason}", ch.peer_address());
     }
 }
 

@@ -135,8 +135,8 @@ impl<M: ?Sized, S> Channel<'_, M, S> {
     /// Runs `job`, which may block, on the offload pool, and then `done` with the handler and the
     /// result. No message is delivered meanwhile, so replies keep the order of their requests.
     ///
-    /// A full pool never refuses such a job: the channel just waits longer. If the job panics, the
-    /// channel fails; if the channel closes first, `done` does not run.
+    /// A full pool never refuses such a job: the channel just waits longer. If the job panics, or
+    /// the handler is not an `H` by then, the channel fails. If it closes first, `done` does not run.
     ///
     /// # Errors
     ///
@@ -202,7 +202,7 @@ impl<M: ?Sized, S> Channel<'_, M, S> {
         target.post(task)?;
         if target.posted() > UNHELD_MESSAGES {
             self.own().hold();
-            let hold = Hold { home: self.cx.handle().clone(), key: self.key };
+            let hold = Hold { home: self.cx.loop_handle().clone(), key: self.key };
             _ = target.post(move |_, _| drop(hold));
         }
         Ok(())

@@ -48,8 +48,8 @@ impl<S> Hooks<S> for ChannelHooks {
             channels.is_trim_due = true;
             cx.schedule(TRIM_DELAY, |cx, _| cx.channels().trim());
         }
-        cx.handle().metrics().channels.set(count as u64);
-        cx.handle().metrics().queued_output.set(queued as u64);
+        cx.loop_handle().metrics().channels.set(count as u64);
+        cx.loop_handle().metrics().queued_output.set(queued as u64);
     }
 
     fn has_work(&self, cx: &Context<S>) -> bool {
@@ -123,12 +123,16 @@ impl<S> Channels<S> {
             let Some(mut entry) = self.entry(key).filter(|e| e.conn.stream.is_live()) else {
                 continue;
             };
-            if entry.has(Flags::CLOSING) && entry.conn.stream.writing == Writing::Ended {
+            if !entry.has(Flags::CLOSING) || entry.conn.stream.writing != Writing::Ended {
+                entry.cut(CloseReason::ShutDown);
+                cut += 1;
+            } else if entry.conn.stream.transport.has_bytes_in_flight() {
+                // With no reset the kernel goes on sending, but only until the peer says a word.
+                entry.end(Some(CloseReason::ShutDown));
+                cut += 1;
+            } else {
                 // It was only waiting for the peer's FIN.
                 entry.end(None);
-            } else {
-                entry.cut(CloseReason::Shutdown);
-                cut += 1;
             }
         }
         cut

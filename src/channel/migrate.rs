@@ -23,7 +23,8 @@ pub(super) struct Departure<S: 'static> {
 
 impl<M: ?Sized, S> Channel<'_, M, S> {
     /// Moves the channel to another loop, as soon as no event is waiting for it here. `handler` is
-    /// the channel's own, and only shows the compiler that it is `Send`.
+    /// the channel's own, and only shows the compiler that it is `Send`; any other type fails the
+    /// channel.
     ///
     /// No message is delivered until [`on_moved`](Handler::on_moved) has run on the other loop.
     /// Buffered input and output, layers, timers and handles go along. The id goes stale and links
@@ -42,7 +43,7 @@ impl<M: ?Sized, S> Channel<'_, M, S> {
     ///     type Codec = Raw;
     ///
     ///     fn on_read(&mut self, ch: &mut Channel, _: &mut (), _: &[u8]) -> std::io::Result<()> {
-    ///         let target = ch.handle().clone();
+    ///         let target = ch.loop_handle().clone();
     ///         ch.move_to(&target, self)
     ///     }
     /// }
@@ -127,7 +128,7 @@ impl<S> Context<S> {
 
     /// Also on a loop that has shut down, so that the handler gets its `on_close`.
     fn arrive(&mut self, stream: Stream, luggage: Option<Luggage<S>>, parts: Parts<S>) {
-        let (home, is_serving) = (self.handle().clone(), self.is_serving());
+        let (home, is_serving) = (self.loop_handle().clone(), self.is_serving());
         let mut conn = Conn::new(stream, parts);
         conn.extras = luggage.map(|luggage| Box::new(Extras { luggage, ..Extras::default() }));
         let key = self.channels().streams.insert(conn);

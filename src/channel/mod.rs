@@ -31,9 +31,10 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 pub use self::api::{Channel, ChannelId};
+use self::connect::StandIn;
 use self::datagram::Datagrams;
 pub use self::datagram::{
-    Datagram, DatagramHandler, DatagramId, DatagramOptions, DatagramPeer, Packet,
+    DatagramHandler, DatagramId, DatagramOptions, DatagramPeer, DatagramSocket, Packet,
 };
 pub use self::handler::Handler;
 pub(crate) use self::handler::Out;
@@ -60,6 +61,8 @@ struct Channels<S: 'static> {
     common: Common<S>,
     default_options: ChannelOptions,
     is_trim_due: bool,
+    /// In a test loop, what gives a connect its transport.
+    stand_in: Option<Box<StandIn>>,
 }
 
 /// What the channels of one loop share.
@@ -120,6 +123,7 @@ impl<S> Channels<S> {
             common,
             default_options: ChannelOptions::new(),
             is_trim_due: false,
+            stand_in: None,
         }
     }
 

@@ -67,8 +67,17 @@ impl<S> Context<S> {
         codec: H::Codec,
         handler: H,
     ) -> ChannelId<Out<H, S>> {
-        let (owner, is_serving) = (self.id, self.is_serving());
         let stream = Stream { permit, ..Stream::new(transport, peer, options.clone()) };
+        self.open_stream(stream, codec, handler)
+    }
+
+    pub(super) fn open_stream<H: Handler<S>>(
+        &mut self,
+        stream: Stream,
+        codec: H::Codec,
+        handler: H,
+    ) -> ChannelId<Out<H, S>> {
+        let (owner, is_serving) = (self.id, self.is_serving());
         let mut entry = self.add_channel(stream, codec, handler);
         entry.come_up();
         if !is_serving {

@@ -186,7 +186,7 @@ impl<S> Context<S> {
 impl<M: ?Sized + 'static, S> Channel<'_, M, S> {
     /// Returns a handle by which any thread can write to this channel or close it.
     pub fn channel_handle(&mut self) -> ChannelHandle<M, S> {
-        let (home, entry) = (self.cx.handle().clone(), self.own());
+        let (home, entry) = (self.cx.loop_handle().clone(), self.own());
         let (stream, backlog) = (&entry.conn.stream, entry.conn.backlog());
         let is_live = stream.is_live();
         let state = State {

@@ -107,6 +107,8 @@ bitflags::bitflags! {
         const CUT_SHORT = 1 << 23;
         /// A send has found the peer gone. What the kernel still holds is delivered, and then it ends.
         const PEER_GONE = 1 << 24;
+        /// With `PAUSED`: the handler has yet to write the reply to its last message.
+        const OWES_REPLY = 1 << 25;
     }
 }
 
@@ -253,7 +255,7 @@ impl Stream {
     pub(super) fn is_drain_due(&self) -> bool {
         let is_held_back = self.flags.contains(Flags::REPLIES_FULL) && self.input.is_some();
         self.flags.contains(Flags::DRAIN_OWED)
-            && !self.flags.contains(Flags::OFFLOADING)
+            && !self.flags.intersects(Flags::OFFLOADING | Flags::OWES_REPLY)
             && !is_held_back
     }
 

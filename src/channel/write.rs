@@ -148,13 +148,17 @@ impl<S> Entry<'_, S> {
         if self.conn.backlog() > self.conn.stream.options.0.high_mark {
             // The marks count only what the kernel has refused.
             self.transmit()?;
-            let is_reply = self.common.replying == Some(self.key);
-            if is_reply && self.has(Flags::UNWRITABLE) && self.conn.stream.pauses_on_full_replies()
-            {
-                self.set(Flags::REPLIES_FULL, true);
+            if self.common.replying == Some(self.key) {
+                self.pause_if_replies_are_full();
             }
         }
         Ok(())
+    }
+
+    pub(super) fn pause_if_replies_are_full(&mut self) {
+        if self.has(Flags::UNWRITABLE) && self.conn.stream.pauses_on_full_replies() {
+            self.set(Flags::REPLIES_FULL, true);
+        }
     }
 
     /// Applies the hard limits to the write that has just grown the queue from `memory_before`.

@@ -12,7 +12,8 @@ const DEFAULT_MAX: usize = 64 * 1024;
 /// Lines that end in LF or CRLF. A message is a line without its ending.
 ///
 /// Writing a line adds LF. A line that holds an LF is refused, so that one user's text cannot pass
-/// for two messages. Input that ends inside a line is an [`Error::PartialFrame`].
+/// for two messages; a CR at its end becomes part of the ending. Input that ends inside a line is
+/// an [`Error::PartialFrame`].
 #[derive(Clone, Debug)]
 pub struct Lines {
     max: usize,

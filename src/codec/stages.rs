@@ -75,12 +75,12 @@ where
         sink.write(message)
     }
 
-    fn event(&mut self, event: Event, _: &mut Sink<'_, '_, P>) -> io::Result<Option<Event>> {
+    fn on_event(&mut self, event: Event, _: &mut Sink<'_, '_, P>) -> io::Result<Option<Event>> {
         log::debug!("{}: {event:?}", self.label);
         Ok(Some(event))
     }
 
-    fn closed(&mut self, reason: &CloseReason) {
+    fn on_close(&mut self, reason: &CloseReason) {
         log::debug!("{}: closed: {reason}", self.label);
     }
 }

@@ -86,7 +86,7 @@ impl<S> Context<S> {
 
     /// Returns the handle by which other threads reach this loop.
     #[inline]
-    pub fn handle(&self) -> &LoopHandle<S> {
+    pub fn loop_handle(&self) -> &LoopHandle<S> {
         &self.handle
     }
 

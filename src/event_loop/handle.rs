@@ -21,7 +21,7 @@ use crate::unwind;
 ///
 /// ```
 /// let mut event_loop = netloop::EventLoop::new(0)?;
-/// let handle = event_loop.handle().clone();
+/// let handle = event_loop.loop_handle().clone();
 /// std::thread::spawn(move || {
 ///     handle.execute(|_, count| *count += 1)?;
 ///     assert_eq!(handle.submit(|_, count| *count).wait()?, 1);
@@ -191,8 +191,9 @@ impl<S> LoopHandle<S> {
     ///
     /// Listeners close and every handler is told to drain. The loop ends once its channels have
     /// closed, its offloaded jobs are back and no task has run for `quiet`; or, whatever is left,
-    /// after `timeout`. A later call can bring the end nearer. A loop that never started ends at
-    /// once.
+    /// after `timeout`. A channel whose peer does not close in turn takes a second.
+    ///
+    /// A later call can bring the end nearer. A loop that never started ends at once.
     pub fn shutdown_gracefully(
         &self,
         quiet: Duration,

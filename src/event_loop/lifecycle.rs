@@ -27,7 +27,8 @@ pub enum Status {
 pub struct ShutdownReport {
     /// Channels and datagram sockets that closed during the shutdown, in time.
     pub channels_drained: usize,
-    /// Those that were still open at the timeout, and were aborted.
+    /// Those that were still open at the timeout, or whose TCP peers had not yet taken all their
+    /// output.
     pub channels_cut: usize,
     /// Timers that were still pending.
     pub timers_cancelled: usize,

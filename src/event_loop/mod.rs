@@ -82,7 +82,7 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(1);
 /// let mut event_loop = netloop::EventLoop::new(Vec::new())?;
 /// event_loop.schedule(Duration::from_millis(1), |cx, log| {
 ///     log.push("timer");
-///     _ = cx.handle().shutdown_now();
+///     _ = cx.loop_handle().shutdown_now();
 /// });
 /// event_loop.execute(|_, log| log.push("task"))?;
 /// event_loop.run()?;
@@ -180,7 +180,7 @@ impl<S> EventLoop<S> {
         (&mut self.cx, &mut self.state)
     }
 
-    /// Runs until the loop has been shut down through its [`handle`](Context::handle).
+    /// Runs until the loop has been shut down through its [`loop_handle`](Context::loop_handle).
     ///
     /// # Errors
     ///

@@ -50,7 +50,7 @@ impl<S> Context<S> {
     ///     || (1..=100).sum(),
     ///     |cx, total, result| {
     ///         *total = result.unwrap();
-    ///         _ = cx.handle().shutdown_now();
+    ///         _ = cx.loop_handle().shutdown_now();
     ///     },
     /// )?;
     /// event_loop.run()?;

@@ -8,7 +8,7 @@ use crossbeam_queue::SegQueue;
 
 use super::pool::Pool;
 use super::ring::Ring;
-use super::task_queue::Queue;
+use super::task_queue::{Queue, Unbounded};
 use super::{Select, SelectStrategy, TaskQueue, WhenFull};
 use crate::error::invalid;
 use crate::sys::{Selector, SystemSelector};
@@ -84,7 +84,8 @@ impl<S> LoopOptions<S> {
     }
 
     /// Bounds the tasks waiting from other threads (default about 8,192) and, separately, those from
-    /// the loop's own (default 1,048,576). From 16 to 16,777,216; each costs 64 bytes from the start.
+    /// the loop's own (default 1,048,576). From 16 to 16,777,216. Unlike the default queue, which
+    /// starts small, this one takes its 64 bytes a task at once.
     pub fn max_pending_tasks(mut self, count: usize) -> Self {
         (self.max_pending_tasks, self.task_queue) = (Some(count), None);
         self
@@ -92,7 +93,7 @@ impl<S> LoopOptions<S> {
 
     /// Lets any number of tasks wait.
     pub fn unbounded_tasks(mut self) -> Self {
-        self = self.task_queue(SegQueue::new);
+        self = self.task_queue(|| Unbounded(SegQueue::new()));
         self.max_pending_tasks = Some(usize::MAX);
         self
     }
@@ -135,7 +136,8 @@ impl<S> LoopOptions<S> {
         self
     }
 
-    /// Logs a warning, at most one a second, for a turn longer than this (default 100 ms).
+    /// Logs a warning, at most one a second, for a turn longer than this (default 100 ms;
+    /// `Duration::MAX` for never).
     pub fn warn_slow_turn(mut self, threshold: Duration) -> Self {
         self.slow_turn = threshold;
         self

@@ -90,7 +90,7 @@ impl<S> Resettable for Control<S> {
 /// let group = netloop::EventLoopGroup::new()?;
 /// let timer = group.schedule(Duration::from_secs(3600), |_, _| "rang");
 /// assert!(timer.reset(Duration::from_millis(1)));
-/// assert_eq!(timer.into_promise().wait()?, "rang");
+/// assert_eq!(timer.wait()?, "rang");
 /// # std::io::Result::Ok(())
 /// ```
 pub struct Scheduled<R> {
@@ -104,7 +104,12 @@ impl<R> Scheduled<R> {
         !self.promise.is_resolved() && Arc::clone(&self.control).reset(delay)
     }
 
-    /// Returns the promise, to wait, listen or `.await`.
+    /// [`Promise::wait`].
+    pub fn wait(self) -> io::Result<R> {
+        self.promise.wait()
+    }
+
+    /// Returns the promise, to listen or `.await`.
     pub fn into_promise(self) -> Promise<R> {
         self.promise
     }

@@ -29,6 +29,7 @@ impl_id_traits!(WatchId);
 
 /// What a descriptor's handler wants next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Next {
     /// Nothing changes. A one-shot stays disarmed.
     Keep,

@@ -10,6 +10,8 @@ use crate::sys::{InlineFn, SendFn};
 pub(crate) type Origin = &'static Location<'static>;
 
 /// A closure on its way to a loop. One of up to 40 bytes is stored without allocating.
+///
+/// To offer a refused one again, wrap it: `handle.execute(|cx, state| task.run(cx, state))`.
 #[repr(C)]
 pub struct Task<S: 'static = ()> {
     pub(super) run: SendFn<Context<S>, S>,

@@ -28,18 +28,21 @@ pub trait TaskQueue<S: 'static>: Send + Sync + 'static {
     }
 }
 
-impl<S> TaskQueue<S> for SegQueue<Task<S>> {
+/// Wrapped, so that crossbeam's version is no part of the public API.
+pub(super) struct Unbounded<S: 'static>(pub(super) SegQueue<Task<S>>);
+
+impl<S> TaskQueue<S> for Unbounded<S> {
     fn push(&self, task: Task<S>) -> Result<(), Task<S>> {
-        SegQueue::push(self, task);
+        self.0.push(task);
         Ok(())
     }
 
     fn pop(&self) -> Option<Task<S>> {
-        SegQueue::pop(self)
+        self.0.pop()
     }
 
     fn len(&self) -> usize {
-        SegQueue::len(self)
+        self.0.len()
     }
 }
 

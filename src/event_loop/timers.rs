@@ -67,7 +67,7 @@ pub(super) enum Action<S: 'static> {
 /// event_loop.schedule_fixed_rate(Duration::from_millis(1), |cx, ticks| {
 ///     *ticks += 1;
 ///     if *ticks == 3 {
-///         _ = cx.handle().shutdown_now();
+///         _ = cx.loop_handle().shutdown_now();
 ///     }
 /// })?;
 /// event_loop.run()?;

@@ -200,7 +200,7 @@ impl<S> LoopHandle<S> {
 impl<S> Context<S> {
     /// Returns the group that this loop belongs to, if it does.
     pub fn group(&self) -> Option<GroupHandle<S>> {
-        self.handle().group()
+        self.loop_handle().group()
     }
 }
 

@@ -35,6 +35,7 @@ pub enum Event {
 
 /// Which of a channel's timeouts has passed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Timeout {
     /// [`ChannelOptions::read_timeout`](crate::ChannelOptions::read_timeout).
     Read,
@@ -53,7 +54,7 @@ pub enum CloseReason {
     /// By `abort`.
     Aborted,
     /// Its loop ended first.
-    Shutdown,
+    ShutDown,
     /// By an error of the socket, the pipeline or the handler. Output may have been lost.
     Failed(io::Error),
     /// By `detach`: the socket is open, still non-blocking, and yours.
@@ -80,7 +81,7 @@ impl fmt::Display for CloseReason {
         match self {
             CloseReason::Finished => f.write_str("finished"),
             CloseReason::Aborted => f.write_str("aborted"),
-            CloseReason::Shutdown => f.write_str("cut by the shutdown"),
+            CloseReason::ShutDown => f.write_str("cut by the shutdown"),
             CloseReason::Failed(error) => write!(f, "failed: {error}"),
             CloseReason::Detached { .. } => f.write_str("detached"),
         }

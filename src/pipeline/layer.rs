@@ -50,7 +50,7 @@ pub trait Layer: Any + Send {
         false
     }
 
-    /// Says whether the input may end here, which it has.
+    /// Is called when the input has ended. An error says that it must not end here.
     fn check_end(&self) -> io::Result<()> {
         Ok(())
     }

@@ -53,12 +53,12 @@ pub trait Stage<P: Pipeline>: 'static {
     fn outbound(&mut self, message: &Self::Out, sink: &mut Sink<'_, '_, P>) -> io::Result<()>;
 
     /// Returns the event that goes on towards the handler, if any. By default it passes.
-    fn event(&mut self, event: Event, _sink: &mut Sink<'_, '_, P>) -> io::Result<Option<Event>> {
+    fn on_event(&mut self, event: Event, _sink: &mut Sink<'_, '_, P>) -> io::Result<Option<Event>> {
         Ok(Some(event))
     }
 
     /// Learns that the channel has closed, just before the handler does.
-    fn closed(&mut self, _reason: &CloseReason) {}
+    fn on_close(&mut self, _reason: &CloseReason) {}
 }
 
 /// A stage's way towards the socket, through the part of the pipeline before it.
@@ -118,11 +118,11 @@ impl<P: Pipeline, T: Stage<P>> Pipeline for Staged<P, T> {
     #[inline]
     fn event(&mut self, event: Event, output: &mut Output<'_>) -> io::Result<Option<Event>> {
         let Some(event) = self.before.event(event, output)? else { return Ok(None) };
-        self.stage.event(event, &mut Sink { pipeline: &mut self.before, output })
+        self.stage.on_event(event, &mut Sink { pipeline: &mut self.before, output })
     }
 
     fn closed(&mut self, reason: &CloseReason) {
         self.before.closed(reason);
-        self.stage.closed(reason);
+        self.stage.on_close(reason);
     }
 }

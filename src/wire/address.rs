@@ -1,6 +1,6 @@
 //! Where a socket is.
 
-use std::net::{IpAddr, SocketAddr, SocketAddrV4, SocketAddrV6, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV4, SocketAddrV6, ToSocketAddrs};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -12,12 +12,14 @@ use crate::sys::socket::{self, Domain, SockAddr, Socket, Type};
 /// Where to listen, connect or send.
 ///
 /// Text converts to an IP address if it is one, and otherwise to a host name. A [`Path`] converts to
-/// a Unix address.
+/// a Unix address; text never does, so that a name from a peer cannot reach a local socket.
 ///
 /// ```
 /// use netloop::Address;
 ///
 /// assert!(matches!(Address::from("[::1]:80"), Address::Ip(_)));
+/// assert_eq!(Address::from(("::1", 80)), Address::from("[::1]:80"));
+/// assert_eq!(Address::from(("example.org", 80)), Address::from("example.org:80"));
 /// assert!(matches!(Address::from("example.org:80"), Address::Host(_)));
 /// assert!(matches!(Address::from(std::path::Path::new("app.sock")), Address::Unix(_)));
 /// ```
@@ -146,6 +148,15 @@ impl From<&str> for Address {
     }
 }
 
+impl From<(&str, u16)> for Address {
+    fn from((host, port): (&str, u16)) -> Address {
+        match host.trim().parse::<IpAddr>() {
+            Ok(ip) => (ip, port).into(),
+            Err(_) => format!("{}:{port}", host.trim()).into(),
+        }
+    }
+}
+
 impl From<&Path> for Address {
     fn from(path: &Path) -> Address {
         Address::Unix(path.into())
@@ -176,5 +187,8 @@ address_from! {
     SocketAddrV4 => |address| SocketAddr::V4(address);
     SocketAddrV6 => |address| SocketAddr::V6(address);
     (IpAddr, u16) => |pair| SocketAddr::from(pair);
+    (Ipv4Addr, u16) => |pair| SocketAddr::from(pair);
+    (Ipv6Addr, u16) => |pair| SocketAddr::from(pair);
+    &SocketAddr => |address| (*address);
     &Address => |address| address.clone();
 }

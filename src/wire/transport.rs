@@ -100,6 +100,12 @@ impl Transport {
         self.socket().ok().and_then(socket::unacknowledged_bytes).unwrap_or(0)
     }
 
+    /// Whether a close now could cost the peer bytes that were sent. A Unix peer holds them already.
+    pub(crate) fn has_bytes_in_flight(&self) -> bool {
+        // Linux counts the FIN as one.
+        self.socket_of(Family::Ip).is_some() && self.unacknowledged_bytes() > 1
+    }
+
     /// Makes the coming close a reset, so that the peer cannot take cut-off data for whole.
     pub(crate) fn reset_on_close(&self) {
         if let Some(socket) = self.socket_of(Family::Ip) {

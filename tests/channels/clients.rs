@@ -42,7 +42,7 @@ fn writes_made_while_connecting_by_name_are_sent() {
     let group = group_of(1);
     let address = serve_echo(Server::new(&group));
     let log = dial(&group, format!("localhost:{}", address.port()), defaults(), |ch| {
-        assert!(matches!(ch.peer(), Address::Host(_)));
+        assert!(matches!(ch.peer_address(), Address::Host(_)));
         ch.write(b"early").unwrap();
         ch.shutdown_output();
     });

@@ -5,26 +5,31 @@ use std::net::{SocketAddr, UdpSocket};
 use std::os::unix::net::UnixDatagram;
 
 use netloop::{
-    Address, CloseReason, Context, Datagram, DatagramHandler, DatagramId, DatagramOptions, Error,
-    EventLoop, Packet,
+    Address, CloseReason, Context, DatagramHandler, DatagramId, DatagramOptions, DatagramSocket,
+    Error, EventLoop, Packet,
 };
 use socket2::SockRef;
 
 use crate::probe::*;
 
-type Reaction = fn(&mut Datagram, Packet) -> io::Result<()>;
+type Reaction = fn(&mut DatagramSocket, Packet) -> io::Result<()>;
 
 struct Recorder(Log, Reaction);
 
 impl DatagramHandler for Recorder {
-    fn on_packet(&mut self, socket: &mut Datagram, _: &mut (), packet: Packet) -> io::Result<()> {
+    fn on_packet(
+        &mut self,
+        socket: &mut DatagramSocket,
+        _: &mut (),
+        packet: Packet,
+    ) -> io::Result<()> {
         self.0
             .push(message([packet.data, if packet.is_truncated { b"..." } else { b"" }].concat()));
         self.1(socket, packet)
     }
 
-    fn on_error(&mut self, _: &mut Datagram, _: &mut (), error: io::Error) {
-        self.0.push(Fault(why(&error)));
+    fn on_error(&mut self, _: &mut DatagramSocket, _: &mut (), error: &io::Error) {
+        self.0.push(Fault(why(error)));
     }
 
     fn on_close(&mut self, _: &mut Context, _: &mut (), reason: CloseReason) {
@@ -55,7 +60,7 @@ impl Rig {
         (rig, peer)
     }
 
-    fn socket(&mut self) -> Datagram<'_> {
+    fn socket(&mut self) -> DatagramSocket<'_> {
         self.event_loop.datagram(self.id).unwrap()
     }
 
@@ -124,7 +129,7 @@ fn an_oversize_send_or_one_to_a_name_is_an_error_and_the_socket_goes_on() {
 fn a_refusal_is_reported_once_and_the_socket_goes_on() {
     let (mut rig, (closed, peer)) =
         (Rig::bind(ANY_PORT, DatagramOptions::new(), IGNORE), refusing_port());
-    rig.socket().connect(closed).and_then(|()| rig.socket().send(b"anyone?")).unwrap();
+    rig.socket().set_peer(closed).and_then(|()| rig.socket().send(b"anyone?")).unwrap();
     let refused = Fault(Io(ErrorKind::ConnectionRefused));
     assert_eq!(rig.events(1), std::slice::from_ref(&refused));
     peer.connect(rig.address()).and_then(|()| peer.send(b"here")).unwrap();
@@ -139,7 +144,7 @@ fn a_burst_beyond_one_turns_share_all_arrives() {
     assert!(rig.events(150).into_iter().eq((0..150).map(|index| message([index]))));
 }
 
-fn sends_bursts_unchanged(prepare: impl FnOnce(&mut Datagram)) {
+fn sends_bursts_unchanged(prepare: impl FnOnce(&mut DatagramSocket)) {
     let mut rig = Rig::bind(ANY_PORT, DatagramOptions::new(), IGNORE);
     prepare(&mut rig.socket());
     let (peers, mut random) = ([udp_socket(), udp_socket()], fastrand::Rng::with_seed(1));
@@ -304,7 +309,7 @@ fn a_multicast_group_is_joined_and_left_on_loopback() {
 fn a_graceful_shutdown_sends_what_is_queued() {
     let (mut rig, peer) = Rig::udp(DatagramOptions::new(), IGNORE);
     rig.socket().send_to(b"last", peer.local_addr().unwrap()).unwrap();
-    _ = rig.event_loop.handle().shutdown_gracefully(ms(0), PATIENCE);
+    _ = rig.event_loop.loop_handle().shutdown_gracefully(ms(0), PATIENCE);
     let report = rig.event_loop.run().unwrap();
     assert_eq!((report.channels_drained, report.channels_cut), (1, 0));
     assert_eq!((rig.log.closed(), receive(&peer)), (Finished, b"last".to_vec()));
@@ -315,12 +320,17 @@ fn on_open_comes_once_and_first_with_or_without_a_packet() {
     struct Greeter(Log);
 
     impl DatagramHandler for Greeter {
-        fn on_open(&mut self, socket: &mut Datagram, _: &mut ()) -> io::Result<()> {
+        fn on_open(&mut self, socket: &mut DatagramSocket, _: &mut ()) -> io::Result<()> {
             self.0.push(Open);
             socket.send(b"hello")
         }
 
-        fn on_packet(&mut self, _: &mut Datagram, _: &mut (), packet: Packet) -> io::Result<()> {
+        fn on_packet(
+            &mut self,
+            _: &mut DatagramSocket,
+            _: &mut (),
+            packet: Packet,
+        ) -> io::Result<()> {
             self.0.push(message(packet.data));
             Ok(())
         }
@@ -343,7 +353,7 @@ fn on_open_comes_once_and_first_with_or_without_a_packet() {
 fn a_datagram_goes_to_the_peer_that_was_connected_when_it_was_queued() {
     let ((mut rig, first), second) = (Rig::udp(DatagramOptions::new(), IGNORE), udp_socket());
     for (peer, data) in [(&first, b"one"), (&second, b"two")] {
-        rig.socket().connect(peer.local_addr().unwrap()).unwrap();
+        rig.socket().set_peer(peer.local_addr().unwrap()).unwrap();
         rig.socket().send(data).unwrap();
     }
     rig.event_loop.turn(Some(ms(0))).unwrap();
@@ -363,7 +373,7 @@ struct Detaches;
 impl DatagramHandler<Ending> for Detaches {
     fn on_packet(
         &mut self,
-        socket: &mut Datagram<Ending>,
+        socket: &mut DatagramSocket<Ending>,
         seen: &mut Ending,
         _: Packet,
     ) -> io::Result<()> {
@@ -372,7 +382,7 @@ impl DatagramHandler<Ending> for Detaches {
         Ok(())
     }
 
-    fn on_error(&mut self, _: &mut Datagram<Ending>, seen: &mut Ending, error: io::Error) {
+    fn on_error(&mut self, _: &mut DatagramSocket<Ending>, seen: &mut Ending, error: &io::Error) {
         seen.errors.push(error.kind());
     }
 
@@ -429,7 +439,7 @@ fn a_peer_that_never_reads_cannot_hold_a_closing_socket() {
 fn a_socket_opened_during_a_shutdown_is_told_to_drain() {
     let mut event_loop = EventLoop::new(Ending::default()).unwrap();
     event_loop.execute(|cx, _| _ = cx.bind_datagram(ANY_PORT, Detaches).unwrap()).unwrap();
-    _ = event_loop.handle().shutdown_gracefully(ms(0), PATIENCE);
+    _ = event_loop.loop_handle().shutdown_gracefully(ms(0), PATIENCE);
     let report = event_loop.run().unwrap();
     assert_eq!((report.channels_drained, report.channels_cut), (1, 0));
 }

@@ -149,16 +149,43 @@ fn a_broadcast_resets_a_slow_reader_and_leaves_a_closing_one_to_finish() {
     let [(slow, slow_log), (closing, closing_log)] = [(); 2].map(|()| {
         let (id, log) = open(&mut test, defaults().water_marks(0, 1).max_output(4), Raw, passive);
         test.set_window(id, 0);
-        assert!(act(&mut test, id, |ch| ch.write_or_abort(b"1234") && ch.write_or_abort(b"5678")));
+        for bytes in [b"1234", b"5678"] {
+            assert!(act(&mut test, id, |ch| ch.write_or_abort(bytes)).unwrap());
+        }
         (id, log)
     });
     act(&mut test, closing, |ch| ch.close());
     assert_eq!(
-        [slow, closing].map(|id| act(&mut test, id, |ch| ch.write_or_abort(b"9"))),
+        [slow, closing].map(|id| act(&mut test, id, |ch| ch.write_or_abort(b"9")).unwrap()),
         [false; 2]
     );
     assert_eq!(slow_log.closed(), Own(Error::OutputFull { limit: 4 }));
     test.set_window(closing, 99);
     test.end_input(closing);
     assert_eq!((test.output(closing), closing_log.closed()), (b"12345678".to_vec(), Finished));
+}
+
+#[test]
+fn a_broadcast_that_the_codec_refuses_is_the_writers_error() {
+    let (mut test, id, log) = simulate(defaults(), netloop::codec::Lines::default(), passive);
+    let result = act(&mut test, id, |ch| ch.write_or_abort(b"two\nlines"));
+    assert_eq!((refusal(result), log.events()), (Io(std::io::ErrorKind::InvalidInput), vec![Open]));
+}
+
+#[test]
+fn late_replies_that_pile_up_stop_the_requests() {
+    let ask_elsewhere = |ch: &mut netloop::Channel, seen: &Seen| {
+        if let Message(_) = seen {
+            ch.pause_for_reply();
+        }
+        Ok(())
+    };
+    let (options, lines) = (defaults().water_marks(0, 4), netloop::codec::Lines::default());
+    let (mut test, id, log) = simulate(options, lines, ask_elsewhere);
+    test.set_window(id, 0);
+    test.feed(id, b"a\nb\n");
+    act(&mut test, id, |ch| ch.write(b"a long reply").map(|()| ch.resume())).unwrap();
+    assert_eq!(log.messages(), [b"a"]);
+    test.set_window(id, 99);
+    assert_eq!(log.messages(), [b"a", b"b"]);
 }

@@ -120,14 +120,14 @@ impl Stage<Lines> for Gate {
         sink.write(&[b"[", line, b"]"].concat())
     }
 
-    fn event(&mut self, event: Event, sink: &mut Sink<Lines>) -> io::Result<Option<Event>> {
+    fn on_event(&mut self, event: Event, sink: &mut Sink<Lines>) -> io::Result<Option<Event>> {
         match event {
             Event::Timer => sink.write(b"tick").map(|()| None),
             event => Ok(Some(event)),
         }
     }
 
-    fn closed(&mut self, _: &CloseReason) {
+    fn on_close(&mut self, _: &CloseReason) {
         self.0.push(User(0));
     }
 }
@@ -273,11 +273,11 @@ fn new_input_neither_overtakes_an_event_nor_is_starved_by_a_chain_of_them() {
 #[test]
 fn a_handler_is_lent_by_its_type_unless_it_is_running() {
     let (mut test, id, log) = simulate(defaults(), Raw, |ch, _| {
-        assert!(ch.handler_mut::<Probe<Raw>>().is_none());
+        assert!(ch.handler_mut::<Probe<Raw>>().is_err_and(|e| e.to_string().contains("running")));
         Ok(())
     });
     act(&mut test, id, |ch| {
-        assert!(ch.handler_mut::<Echo>().is_none());
+        assert!(ch.handler_mut::<Echo>().is_err_and(|e| e.to_string().contains("Echo")));
         *ch.handler_mut().unwrap() = log.probe::<Raw>(echo);
     });
     test.feed(id, b"a");

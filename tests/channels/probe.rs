@@ -120,7 +120,7 @@ impl Log {
         let why = match &reason {
             CloseReason::Finished => Finished,
             CloseReason::Aborted => Aborted,
-            CloseReason::Shutdown => Shutdown,
+            CloseReason::ShutDown => Shutdown,
             CloseReason::Detached { .. } => Detached,
             failed => why(failed.error().unwrap()),
         };

@@ -14,7 +14,7 @@ use socket2::{Domain, SockRef, Socket, Type};
 use crate::probe::*;
 
 fn say_loop(ch: &mut Channel, seen: &Seen) -> std::io::Result<()> {
-    let index = ch.handle().index() as u8;
+    let index = ch.loop_handle().index() as u8;
     if *seen == Open { ch.write(&[index]) } else { polite(ch, seen) }
 }
 
@@ -223,7 +223,10 @@ fn accepted_sockets_have_their_options_and_addresses() {
         let ends = (client.local_addr().ok(), client.peer_addr().ok());
         let buffer = reference.send_buffer_size().unwrap();
         on_loop(&accepted.recv_timeout(PATIENCE).unwrap(), move |ch| {
-            assert_eq!((ch.peer().socket_addr(), ch.local_address().unwrap().socket_addr()), ends);
+            assert_eq!(
+                (ch.peer_address().socket_addr(), ch.local_address().unwrap().socket_addr()),
+                ends
+            );
             let fd = ch.fd().unwrap();
             let socket = SockRef::from(&fd);
             assert_eq!(

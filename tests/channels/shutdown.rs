@@ -89,7 +89,7 @@ fn requests_held_back_by_full_replies_are_answered_before_the_drain() {
     let (mut test, id, log) = simulate(defaults().water_marks(0, 1), Lines::default(), echo);
     test.set_window(id, 2);
     test.feed(id, &b"abc\n".repeat(5));
-    test.with(|cx, _| _ = cx.handle().shutdown_gracefully(ms(0), secs(9)));
+    test.with(|cx, _| _ = cx.loop_handle().shutdown_gracefully(ms(0), secs(9)));
     test.feed(id, b"too late\n");
     assert_eq!(read_all(&mut test, id), b"abc\n".repeat(5));
     assert_eq!(log.count(&Drain), 1);
@@ -112,4 +112,36 @@ fn dropping_a_loop_gives_each_channel_its_on_close() {
     let (test, _, log) = simulate(defaults(), Raw, passive);
     drop(test);
     assert_eq!(log.closed(), Shutdown);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn output_that_only_the_kernel_has_taken_by_the_deadline_counts_as_cut() {
+    let (live, peer) = Live::tcp(defaults(), polite);
+    socket2::SockRef::from(&peer).set_recv_buffer_size(4096).unwrap();
+    live.act(|ch| {
+        socket2::SockRef::from(&ch.fd().unwrap()).set_send_buffer_size(MIB).unwrap();
+        ch.write_and_flush(&pattern(200_000)).unwrap();
+        assert_eq!(ch.queued_output(), 0);
+    });
+    assert_eq!(drained_and_cut(resolve(live.group.shutdown_gracefully(ms(0), ms(50)))), (0, 1));
+    assert_eq!(live.log.closed(), Shutdown);
+}
+
+#[test]
+fn a_drain_waits_for_every_reply_that_is_owed() {
+    let (mut test, id, log) = simulate(defaults(), Lines::default(), |ch, seen| {
+        if let Message(_) = seen {
+            ch.pause_for_reply();
+        }
+        polite(ch, seen)
+    });
+    test.feed(id, b"a\nb\n");
+    test.with(|cx, _| _ = cx.loop_handle().shutdown_gracefully(ms(0), PATIENCE));
+    for reply in [b"1", b"2"] {
+        assert_eq!(log.count(&Drain), 0);
+        act(&mut test, id, |ch| ch.write(reply).map(|()| ch.resume())).unwrap();
+    }
+    assert_eq!(log.events(), [Open, message("a"), message("b"), Drain]);
+    assert_eq!((test.output(id), test.has_output_ended(id)), (b"1\n2\n".to_vec(), true));
 }

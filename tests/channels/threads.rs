@@ -159,7 +159,7 @@ impl Handler for Nomad {
     type Codec = Lines;
 
     fn on_read(&mut self, ch: &mut Channel, _: &mut (), line: &[u8]) -> io::Result<()> {
-        let here = ch.handle().index();
+        let here = ch.loop_handle().index();
         ch.write(&[line, b"@", here.to_string().as_bytes()].concat())?;
         ch.move_to(&self.0[(here + 1) % self.0.len()], self)
     }
@@ -246,7 +246,7 @@ fn a_move_to_a_loop_that_has_shut_down_leaves_the_channel_where_it_was() {
 fn a_move_with_another_handlers_type_fails_the_channel() {
     let mut test = TestLoop::new(());
     let (id, log) = open(&mut test, defaults(), Raw, passive);
-    act(&mut test, id, |ch| ch.move_to(&ch.handle().clone(), &Echo).unwrap());
+    act(&mut test, id, |ch| ch.move_to(&ch.loop_handle().clone(), &Echo).unwrap());
     test.end_input(id);
     assert_eq!(log.closed(), Io(ErrorKind::InvalidInput));
 }
@@ -266,7 +266,7 @@ fn a_stream_of_events_from_tasks_cannot_put_a_move_off() {
             _: &mut Counts,
             _: &[u8],
         ) -> std::io::Result<()> {
-            let (id, target) = (ch.id(), ch.handle().clone());
+            let (id, target) = (ch.id(), ch.loop_handle().clone());
             ch.move_to(&target, self)?;
             Ok(ch.execute(move |cx, counts| pester(cx, counts, id))?)
         }

@@ -156,7 +156,7 @@ fn a_descriptor_that_takes_over_a_number_gets_none_of_the_old_events() {
         }
         poll_turns(&mut event_loop, 3);
         assert_eq!(
-            (event_loop.state().newcomers.len(), event_loop.handle().snapshot().panics),
+            (event_loop.state().newcomers.len(), event_loop.loop_handle().snapshot().panics),
             (1, 0)
         );
     });
@@ -281,7 +281,7 @@ fn an_outer_poller_notices_descriptors_tasks_and_timers() {
     drive_until(&mut event_loop, "descriptor");
     event_loop.schedule(ms(5), |_, log| log.push("timer"));
     drive_until(&mut event_loop, "timer");
-    let handle = event_loop.handle().clone();
+    let handle = event_loop.loop_handle().clone();
     assert_eq!(event_loop.prepare_wait(), None);
     std::thread::spawn(move || handle.execute(|_, log| log.push("task")).unwrap()).join().unwrap();
     let mut fds = [PollFd::new(event_loop.fd().unwrap(), PollFlags::POLLIN)];

@@ -78,7 +78,7 @@ fn the_stages_are_passed_in_order_and_hooks_run_once() {
     let timer = group.schedule(PATIENCE, |_, _| ());
     let add_hook = move |cx: &mut netloop::Context, _: &mut ()| {
         let hook = move |cx: &mut netloop::Context, _: &mut ()| {
-            sender.send((cx.handle().status(), cause(cx.execute(|_, _| ())))).unwrap();
+            sender.send((cx.loop_handle().status(), cause(cx.execute(|_, _| ())))).unwrap();
         };
         cx.on_shutdown(hook).unwrap();
     };
@@ -102,7 +102,7 @@ fn the_stages_are_passed_in_order_and_hooks_run_once() {
 fn a_task_restarts_the_quiet_period_until_the_timeout() {
     for (tasks, expected) in [(0, 100), (3, 340), (20, 1000)] {
         let mut test = TestLoop::new(());
-        let (handle, start) = test.with(|cx, _| (cx.handle().clone(), cx.now()));
+        let (handle, start) = test.with(|cx, _| (cx.loop_handle().clone(), cx.now()));
         _ = handle.shutdown_gracefully(ms(100), ms(1000));
         for _ in 0..tasks {
             test.advance(ms(80));
@@ -120,9 +120,9 @@ fn a_task_restarts_the_quiet_period_until_the_timeout() {
 fn the_quiet_period_is_slept_through() {
     let mut event_loop = EventLoop::new(()).unwrap();
     let start = Instant::now();
-    _ = event_loop.handle().shutdown_gracefully(ms(100), PATIENCE);
+    _ = event_loop.loop_handle().shutdown_gracefully(ms(100), PATIENCE);
     event_loop.run().unwrap();
-    assert!(start.elapsed() >= ms(100) && event_loop.handle().snapshot().turns <= 3);
+    assert!(start.elapsed() >= ms(100) && event_loop.loop_handle().snapshot().turns <= 3);
 }
 
 #[test]

@@ -26,11 +26,11 @@ fn a_thread_starts_with_its_first_work_and_builds_its_own_state() {
         .unwrap();
     assert_eq!(group.status(), Status::NotStarted);
     let seen = group[1].submit(|cx, state| {
-        let is_home = cx.handle().in_event_loop() && state.1 == thread::current().id();
+        let is_home = cx.loop_handle().in_event_loop() && state.1 == thread::current().id();
         (
             state.0,
             is_home,
-            LoopHandle::current().as_ref() == Some(cx.handle()),
+            LoopHandle::current().as_ref() == Some(cx.loop_handle()),
             cx.group().unwrap().loops().len(),
         )
     });
@@ -169,7 +169,7 @@ fn a_chooser_of_ones_own_may_answer_out_of_range() {
         }
     }
     let group = with_chooser(PastTheEnd);
-    assert_eq!(resolve(group.submit(|cx, _| cx.handle().index())).unwrap(), 2);
+    assert_eq!(resolve(group.submit(|cx, _| cx.loop_handle().index())).unwrap(), 2);
 }
 
 #[test]

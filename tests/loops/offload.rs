@@ -14,7 +14,7 @@ use crate::{cause, turn_until};
 fn jobs_run_side_by_side_and_their_results_come_home_past_a_full_queue() {
     let options = LoopOptions::new().max_pending_tasks(16).offload_pool(4, 100);
     let mut event_loop = EventLoop::with_options(Vec::new(), options).unwrap();
-    while event_loop.handle().try_execute(|_, _| ()).is_ok() {}
+    while event_loop.loop_handle().try_execute(|_, _| ()).is_ok() {}
     let (all_four, home) = (Arc::new(Barrier::new(4)), Rc::new(thread::current().id()));
     for _ in 0..40 {
         let (all_four, home) = (Arc::clone(&all_four), Rc::clone(&home));
@@ -40,7 +40,7 @@ fn a_full_pool_refuses_and_a_stuck_job_does_not_defeat_the_shutdown() {
     entered.recv_timeout(PATIENCE).unwrap();
     (0..2).for_each(|_| event_loop.offload(|| (), note).unwrap());
     assert_eq!(cause(event_loop.offload(|| (), note)), Error::QueueFull);
-    _ = event_loop.handle().shutdown_gracefully(Duration::ZERO, ms(20));
+    _ = event_loop.loop_handle().shutdown_gracefully(Duration::ZERO, ms(20));
     assert_eq!(event_loop.run().unwrap().offloads_abandoned, 3);
     assert_eq!(*event_loop.state(), vec![Error::ShutDown; 3]);
 }
@@ -53,7 +53,7 @@ fn a_graceful_shutdown_waits_for_a_job_and_a_panic_becomes_its_error() {
         panic!("in a job")
     };
     event_loop.offload::<()>(job, |_, got, result| *got = Some(cause(result))).unwrap();
-    _ = event_loop.handle().shutdown_gracefully(Duration::ZERO, PATIENCE);
+    _ = event_loop.loop_handle().shutdown_gracefully(Duration::ZERO, PATIENCE);
     assert_eq!(event_loop.run().unwrap().offloads_abandoned, 0);
     assert_eq!(*event_loop.state(), Some(Error::Panicked("in a job".into())));
 }

@@ -64,7 +64,7 @@ fn a_promise_can_be_awaited_on_any_executor() {
 fn waiting_on_a_loops_thread_is_an_error() {
     let group = group_of(1);
     let causes = group.submit(|cx, _| {
-        let (own, group) = (cx.handle(), cx.group().unwrap());
+        let (own, group) = (cx.loop_handle(), cx.group().unwrap());
         [
             cause(own.submit(|_, _| ()).wait()),
             cause(own.await_termination(PATIENCE)),
@@ -73,7 +73,7 @@ fn waiting_on_a_loops_thread_is_an_error() {
     });
     assert!(resolve(causes).unwrap().iter().all(|cause| *cause == Error::WouldDeadlock));
     let event_loop = EventLoop::new(()).unwrap();
-    assert_eq!(cause(event_loop.handle().submit(|_, _| ()).wait()), Error::WouldDeadlock);
+    assert_eq!(cause(event_loop.loop_handle().submit(|_, _| ()).wait()), Error::WouldDeadlock);
 }
 
 #[test]

@@ -75,7 +75,10 @@ fn traffic_timers_and_wake_ups_survive_a_rebuild() {
         resolve(timer.into_promise()).unwrap();
         assert_echoes(&client, b"old");
         assert_echoes(connect(address), b"new");
-        assert_eq!(resolve(group.submit(|cx, _| cx.handle().snapshot().rebuilds)).unwrap(), round);
+        assert_eq!(
+            resolve(group.submit(|cx, _| cx.loop_handle().snapshot().rebuilds)).unwrap(),
+            round
+        );
     }
     assert_goes_quiet(&group[0]);
 }
@@ -89,9 +92,9 @@ fn a_fired_one_shot_stays_disarmed_across_a_rebuild() {
     };
     let id = event_loop.watch(ours, Interest::READ, Trigger::OneShot, count).unwrap();
     theirs.write_all(b"x").unwrap();
-    _ = event_loop.handle().rebuild_selector();
+    _ = event_loop.loop_handle().rebuild_selector();
     poll_turns(&mut event_loop, 4);
-    assert_eq!((*event_loop.state(), event_loop.handle().snapshot().rebuilds), (1, 1));
+    assert_eq!((*event_loop.state(), event_loop.loop_handle().snapshot().rebuilds), (1, 1));
     event_loop.set_interest(id, Interest::READ).unwrap();
     poll_turns(&mut event_loop, 4);
     assert_eq!(*event_loop.state(), 2);

@@ -91,8 +91,8 @@ fn a_full_queue_hands_the_task_back_or_calls_the_policy() {
 fn a_thread_that_owns_a_loop_never_waits_for_room() {
     let mut event_loop =
         EventLoop::with_options(0, LoopOptions::new().max_pending_tasks(16)).unwrap();
-    assert_eq!(fill(event_loop.handle()), 16);
-    assert_eq!(cause(event_loop.handle().execute(|_, _| ())), Error::QueueFull);
+    assert_eq!(fill(event_loop.loop_handle()), 16);
+    assert_eq!(cause(event_loop.loop_handle().execute(|_, _| ())), Error::QueueFull);
     assert_eq!(std::iter::from_fn(|| event_loop.execute(|_, count| *count += 1).ok()).count(), 16);
     poll_turns(&mut event_loop, 1);
     assert_eq!(*event_loop.state(), 32);
@@ -115,9 +115,9 @@ fn a_lazy_task_waits_for_the_next_turn_unless_the_queue_fills() {
 fn tail_tasks_run_once_after_the_others() {
     let mut event_loop = EventLoop::new(Vec::new()).unwrap();
     event_loop.execute_tail(|_, log| log.push("local tail")).unwrap();
-    event_loop.handle().execute_tail(|_, log| log.push("remote tail")).unwrap();
+    event_loop.loop_handle().execute_tail(|_, log| log.push("remote tail")).unwrap();
     event_loop.execute(|_, log| log.push("local")).unwrap();
-    event_loop.handle().execute(|_, log| log.push("remote")).unwrap();
+    event_loop.loop_handle().execute(|_, log| log.push("remote")).unwrap();
     poll_turns(&mut event_loop, 3);
     assert_eq!(*event_loop.state(), ["remote", "local", "local tail", "remote tail"]);
 }
@@ -127,7 +127,7 @@ pub fn requeue_for_ever<S>(cx: &mut Context<S>) {
         _ = cx.execute(task);
     }
     fn remote<S>(cx: &mut Context<S>, _: &mut S) {
-        _ = cx.handle().execute(remote);
+        _ = cx.loop_handle().execute(remote);
     }
     fn tail<S>(cx: &mut Context<S>, _: &mut S) {
         _ = cx.execute_tail(tail);
@@ -170,12 +170,17 @@ fn io_ratio_bounds_a_turns_tasks_and_can_change() {
     (0..300).for_each(|_| event_loop.execute(slow).unwrap());
     poll_turns(&mut event_loop, 1);
     assert_eq!(*event_loop.state(), 64);
-    event_loop.handle().set_io_ratio(100).unwrap();
+    event_loop.loop_handle().set_io_ratio(100).unwrap();
     poll_turns(&mut event_loop, 1);
     assert_eq!(*event_loop.state(), 300);
     for bad in [0, 101] {
         assert!(
-            event_loop.handle().set_io_ratio(bad).unwrap_err().to_string().contains("io_ratio")
+            event_loop
+                .loop_handle()
+                .set_io_ratio(bad)
+                .unwrap_err()
+                .to_string()
+                .contains("io_ratio")
         );
     }
 }
@@ -198,7 +203,9 @@ fn a_queue_of_ones_own_decides_the_order() {
     }
     let options = LoopOptions::new().task_queue(Stack::default);
     let mut event_loop = EventLoop::with_options(Vec::new(), options).unwrap();
-    (1..=3).for_each(|number| event_loop.handle().execute(move |_, log| log.push(number)).unwrap());
+    (1..=3).for_each(|number| {
+        event_loop.loop_handle().execute(move |_, log| log.push(number)).unwrap()
+    });
     poll_turns(&mut event_loop, 1);
     assert_eq!(*event_loop.state(), [3, 2, 1]);
 }

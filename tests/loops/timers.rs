@@ -38,7 +38,7 @@ fn a_zero_period_is_an_error() {
     let mut event_loop = EventLoop::new(()).unwrap();
     assert!(event_loop.schedule_fixed_rate(Duration::ZERO, |_, _| ()).is_err());
     assert!(event_loop.schedule_fixed_delay(Duration::ZERO, |_, _| ()).is_err());
-    assert!(event_loop.handle().schedule_fixed_rate(Duration::ZERO, |_, _| ()).is_err());
+    assert!(event_loop.loop_handle().schedule_fixed_rate(Duration::ZERO, |_, _| ()).is_err());
 }
 
 #[test]
@@ -85,14 +85,14 @@ fn extreme_delays_neither_overflow_nor_spin() {
         event_loop.schedule(delay, move |_, fired| fired.push(delay));
         event_loop.schedule_fixed_rate(delay.max(HOUR), |_, _| panic!("too soon")).unwrap();
         event_loop
-            .handle()
+            .loop_handle()
             .schedule(delay.max(HOUR), |_, _| panic!("too soon"))
             .reset(Duration::MAX);
     }
     turn_until(&mut event_loop, |fired| fired.len() == 2);
     assert_sleeps(&mut event_loop);
     assert_eq!(*event_loop.state(), [Duration::from_nanos(1), ms(10)]);
-    assert_eq!(event_loop.handle().snapshot().panics, 0);
+    assert_eq!(event_loop.loop_handle().snapshot().panics, 0);
 }
 
 #[test]
@@ -122,7 +122,7 @@ fn signals_that_interrupt_the_wait_do_not_move_a_timer() {
             done.store(true, Ordering::Relaxed);
         });
         assert!((ms(200)..PATIENCE).contains(&event_loop.state().unwrap()));
-        assert_eq!(event_loop.handle().snapshot().rebuilds, 0);
+        assert_eq!(event_loop.loop_handle().snapshot().rebuilds, 0);
     });
 }
 
@@ -174,7 +174,7 @@ fn timers_cancelled_from_another_thread_are_freed() {
     (0..20_000).for_each(|_| assert!(group.schedule(HOUR, |_, _| ()).cancel()));
     assert!(repeating.cancel());
     wait_until("no timer is left", || {
-        resolve(group.submit(|cx, _| cx.handle().snapshot().timers)).unwrap() == 0
+        resolve(group.submit(|cx, _| cx.loop_handle().snapshot().timers)).unwrap() == 0
     });
 }
 

@@ -84,7 +84,7 @@ fn carry<T: Copy + PartialEq + Send + 'static>(value: T) {
         }
     };
     let mut event_loop = EventLoop::new(()).unwrap();
-    let handle = event_loop.handle().clone();
+    let handle = event_loop.loop_handle().clone();
     handle.execute(task()).unwrap();
     handle.execute_tail(task()).unwrap();
     drop(handle.submit(task()));
@@ -143,13 +143,15 @@ type Hide = fn(&mut Context, Bomb);
 /// Each way of leaving a value with a loop, by name.
 const HIDING_PLACES: [(&str, Hide); 14] = [
     ("a task", |cx, bomb| cx.execute(move |_, _| drop(bomb)).unwrap()),
-    ("a task's result", |cx, bomb| drop(cx.handle().submit(move |_, _| bomb))),
-    ("a cancelled task", |cx, bomb| _ = cx.handle().submit(move |_, _| drop(bomb)).cancel()),
+    ("a task's result", |cx, bomb| drop(cx.loop_handle().submit(move |_, _| bomb))),
+    ("a cancelled task", |cx, bomb| _ = cx.loop_handle().submit(move |_, _| drop(bomb)).cancel()),
     ("a panic's payload", |cx, bomb| {
         cx.execute(move |_, _| panic::resume_unwind(Box::new(bomb))).unwrap()
     }),
     ("a pending timer", |cx, bomb| _ = cx.schedule(NEVER, move |_, _| drop(bomb))),
-    ("a timer from a handle", |cx, bomb| drop(cx.handle().schedule(NEVER, move |_, _| drop(bomb)))),
+    ("a timer from a handle", |cx, bomb| {
+        drop(cx.loop_handle().schedule(NEVER, move |_, _| drop(bomb)))
+    }),
     ("a periodic timer", |cx, bomb| {
         let tick = move |cx: &mut Context, _: &mut ()| {
             let _held = &bomb;
@@ -268,7 +270,7 @@ fn leaking_what_a_loop_lends_does_it_no_harm() {
             lent.channel_handle().writable(),
             lent.channel_handle(),
         ));
-        mem::forget((cx.handle().schedule(NEVER, |_, _| ()), cx.handle().termination()));
+        mem::forget((cx.loop_handle().schedule(NEVER, |_, _| ()), cx.loop_handle().termination()));
     });
     resolve(leak).unwrap();
     assert_echoes(&theirs, b"unharmed");
@@ -281,9 +283,9 @@ fn a_leaked_loop_leaves_its_thread_fit_for_another() {
     let mut leaked = mem::ManuallyDrop::new(EventLoop::new(()).unwrap());
     leaked.turn(Some(Duration::ZERO)).unwrap();
     let mut event_loop = EventLoop::new(0).unwrap();
-    leaked.handle().execute(|_, _| unreachable!("nobody runs this loop")).unwrap();
-    event_loop.handle().execute(|_, count| *count += 1).unwrap();
-    drop(event_loop.handle().shutdown_now());
+    leaked.loop_handle().execute(|_, _| unreachable!("nobody runs this loop")).unwrap();
+    event_loop.loop_handle().execute(|_, count| *count += 1).unwrap();
+    drop(event_loop.loop_handle().shutdown_now());
     event_loop.run().unwrap();
     assert_eq!(*event_loop.state(), 1);
 }

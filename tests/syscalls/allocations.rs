@@ -56,7 +56,7 @@ fn listen<H: Handler>(
     options: ChannelOptions,
     make: fn() -> (H::Codec, H),
 ) -> SocketAddr {
-    let server = Server::new(event_loop.handle()).options(options);
+    let server = Server::new(event_loop.loop_handle()).options(options);
     server
         .bind("127.0.0.1:0", move |_| make())
         .wait()
@@ -132,7 +132,7 @@ fn a_warm_frame_that_comes_in_pieces_allocates_nothing() {
 #[test]
 fn a_small_task_allocates_nothing() {
     let mut event_loop = EventLoop::new(0).unwrap();
-    let (handle, words) = (event_loop.handle().clone(), [1_u64; 4]);
+    let (handle, words) = (event_loop.loop_handle().clone(), [1_u64; 4]);
     let task = move |_: &mut _, sum: &mut u64| *sum += words.iter().sum::<u64>();
     let local = allocations_once_warm(|| {
         event_loop.execute(task).unwrap();

@@ -6,7 +6,7 @@ use std::sync::mpsc;
 use std::thread::sleep;
 use std::time::Duration;
 
-use netloop::{Bytes, Datagram, DatagramHandler, Packet};
+use netloop::{Bytes, DatagramHandler, DatagramSocket, Packet};
 
 use crate::common::{PATIENCE, assert_echoes, assert_goes_quiet, connect, ms, wait_until};
 use crate::observer::{Observer, POLL};
@@ -125,7 +125,7 @@ fn a_burst_of_datagrams_for_one_peer_costs_one_send() {
     impl DatagramHandler for Burst {
         fn on_packet(
             &mut self,
-            socket: &mut Datagram,
+            socket: &mut DatagramSocket,
             _: &mut (),
             packet: Packet,
         ) -> std::io::Result<()> {

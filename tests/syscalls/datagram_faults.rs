@@ -4,7 +4,7 @@ use std::io;
 use std::net::UdpSocket;
 use std::sync::mpsc::{self, Receiver, Sender};
 
-use netloop::{Datagram, DatagramHandler, Packet};
+use netloop::{DatagramHandler, DatagramSocket, Packet};
 use nix::errno::Errno::*;
 
 use crate::common::{PATIENCE, ms};
@@ -17,12 +17,17 @@ const RECEIVE: &str = if cfg!(mmsg) { "recvmmsg" } else { "recvmsg" };
 struct Counter(Sender<io::Error>);
 
 impl DatagramHandler for Counter {
-    fn on_packet(&mut self, socket: &mut Datagram, _: &mut (), packet: Packet) -> io::Result<()> {
+    fn on_packet(
+        &mut self,
+        socket: &mut DatagramSocket,
+        _: &mut (),
+        packet: Packet,
+    ) -> io::Result<()> {
         (0..packet.data[0]).try_for_each(|number| socket.send_to(&[number; 10], packet.from))
     }
 
-    fn on_error(&mut self, _: &mut Datagram, _: &mut (), error: io::Error) {
-        _ = self.0.send(error);
+    fn on_error(&mut self, _: &mut DatagramSocket, _: &mut (), error: &io::Error) {
+        _ = self.0.send(io::Error::new(error.kind(), error.to_string()));
     }
 }
 

@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use netloop::codec::Raw;
 use netloop::{
-    Address, Channel, ChannelOptions, Client, CloseReason, Datagram, DatagramHandler,
-    DatagramOptions, EventLoopGroup, Listener, Packet, Promise, Server, Signal,
+    Address, Channel, ChannelOptions, Client, CloseReason, DatagramHandler, DatagramOptions,
+    DatagramSocket, EventLoopGroup, Listener, Packet, Promise, Server, Signal,
 };
 use nix::errno::Errno::{self, *};
 
@@ -195,7 +195,7 @@ fn of_adopted_streams() {
 fn of_opening_datagram_sockets() {
     struct Ignore;
     impl DatagramHandler for Ignore {
-        fn on_packet(&mut self, _: &mut Datagram, _: &mut (), _: Packet) -> io::Result<()> {
+        fn on_packet(&mut self, _: &mut DatagramSocket, _: &mut (), _: Packet) -> io::Result<()> {
             Ok(())
         }
     }
@@ -207,7 +207,7 @@ fn of_opening_datagram_sockets() {
                 let options = DatagramOptions::new().reuse_port(true).receive_buffer(1 << 16);
                 cx.register_datagram_with(adopted, &options, Ignore)?;
                 let id = cx.bind_datagram_with("127.0.0.1:0", &options, Ignore)?;
-                cx.datagram(id)?.connect(peer)
+                cx.datagram(id)?.set_peer(peer)
             }))?
         }
     });

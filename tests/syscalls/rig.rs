@@ -181,7 +181,7 @@ pub fn fault_test(test: impl FnOnce(&Rig)) {
         assert_no_leak(|| {
             let rig = Rig::new();
             test(&rig);
-            assert_eq!(rig.on_loop(|cx| cx.handle().snapshot().panics), 0);
+            assert_eq!(rig.on_loop(|cx| cx.loop_handle().snapshot().panics), 0);
             resolve(rig.group.shutdown_now()).unwrap();
         });
     });

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use netloop::codec::{Delimited, FixedLength, LengthField, Lines, Raw, Utf8};
 use netloop::{
-    Address, Channel, ChannelHandle, ChannelId, ChannelOptions, Context, Datagram, DatagramHandler,
-    EventLoop, EventLoopGroup, Handler, LoopOptions, Packet, Pipeline, Scratch, Select, Server,
-    Sink, Stage, Staged,
+    Address, Channel, ChannelHandle, ChannelId, ChannelOptions, Context, DatagramHandler,
+    DatagramSocket, EventLoop, EventLoopGroup, Handler, LoopOptions, Packet, Pipeline, Scratch,
+    Select, Server, Sink, Stage, Staged,
 };
 
 use super::{
@@ -44,7 +44,7 @@ fn serve_on<S: Default + 'static, H: Handler<S>>(
     make: impl Fn() -> (H::Codec, H) + Send + Sync + 'static,
 ) -> Result {
     let mut event_loop = EventLoop::new(S::default())?;
-    listen(configure(Server::new(event_loop.handle())), address, make)?;
+    listen(configure(Server::new(event_loop.loop_handle())), address, make)?;
     Ok(event_loop.run().map(drop)?)
 }
 
@@ -119,7 +119,7 @@ pub fn echo_beside_tasks() -> Result {
 
     let mut event_loop = EventLoop::new(())?;
     (0..FLOOD.0).for_each(|_| flood(&mut event_loop, &mut ()));
-    listen(Server::new(event_loop.handle()), LOOPBACK, || echoing(Raw))?;
+    listen(Server::new(event_loop.loop_handle()), LOOPBACK, || echoing(Raw))?;
     Ok(event_loop.run().map(drop)?)
 }
 
@@ -262,7 +262,7 @@ pub fn udp() -> Result {
     impl<F: Fn(&[u8]) -> std::slice::Chunks<'static, u8> + 'static> DatagramHandler for Bursts<F> {
         fn on_packet(
             &mut self,
-            socket: &mut Datagram,
+            socket: &mut DatagramSocket,
             _: &mut (),
             packet: Packet,
         ) -> io::Result<()> {

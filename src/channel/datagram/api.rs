@@ -28,12 +28,12 @@ pub struct DatagramId {
 ///
 /// ```
 /// use std::{io, net::UdpSocket};
-/// use netloop::{Datagram, DatagramHandler, EventLoop, Packet};
+/// use netloop::{DatagramSocket, DatagramHandler, EventLoop, Packet};
 ///
 /// struct Echo;
 ///
 /// impl DatagramHandler for Echo {
-///     fn on_packet(&mut self, socket: &mut Datagram, _: &mut (), packet: Packet) -> io::Result<()> {
+///     fn on_packet(&mut self, socket: &mut DatagramSocket, _: &mut (), packet: Packet) -> io::Result<()> {
 ///         socket.send_to(packet.data, packet.from)
 ///     }
 /// }
@@ -52,27 +52,29 @@ pub struct DatagramId {
 pub trait DatagramHandler<S: 'static = ()>: 'static {
     /// The socket is on its loop. This comes once, before anything else. An error goes to
     /// [`on_error`](Self::on_error).
-    fn on_open(&mut self, socket: &mut Datagram<'_, S>, state: &mut S) -> io::Result<()> {
+    fn on_open(&mut self, socket: &mut DatagramSocket<'_, S>, state: &mut S) -> io::Result<()> {
         Ok(())
     }
 
     /// A datagram has arrived. An error goes to [`on_error`](Self::on_error).
     fn on_packet(
         &mut self,
-        socket: &mut Datagram<'_, S>,
+        socket: &mut DatagramSocket<'_, S>,
         state: &mut S,
         packet: Packet<'_>,
     ) -> io::Result<()>;
 
     /// A datagram could not be sent, or was refused by its peer, or a callback failed. By default
     /// this is logged at the debug level.
-    fn on_error(&mut self, socket: &mut Datagram<'_, S>, state: &mut S, error: io::Error) {
+    fn on_error(&mut self, socket: &mut DatagramSocket<'_, S>, state: &mut S, error: &io::Error) {
         log::debug!("datagram socket: {error}");
     }
 
-    /// The loop is shutting down. By default this closes the socket.
-    fn on_drain(&mut self, socket: &mut Datagram<'_, S>, state: &mut S) {
+    /// The loop is shutting down. By default this closes the socket. An error goes to
+    /// [`on_error`](Self::on_error).
+    fn on_drain(&mut self, socket: &mut DatagramSocket<'_, S>, state: &mut S) -> io::Result<()> {
         socket.close();
+        Ok(())
     }
 
     /// The socket has closed. This comes exactly once, and last. By default a failure is logged.
@@ -117,7 +119,7 @@ impl<S> Context<S> {
 
     /// Takes a [`UdpSocket`](std::net::UdpSocket), a
     /// [`UnixDatagram`](std::os::unix::net::UnixDatagram) or an inherited descriptor, with the default
-    /// options. [`Datagram::detach`] gives it back.
+    /// options. [`DatagramSocket::detach`] gives it back.
     ///
     /// # Errors
     ///
@@ -169,11 +171,11 @@ impl<S> Context<S> {
     /// # Errors
     ///
     /// It has closed, or belongs to another loop.
-    pub fn datagram(&mut self, id: DatagramId) -> io::Result<Datagram<'_, S>> {
+    pub fn datagram(&mut self, id: DatagramId) -> io::Result<DatagramSocket<'_, S>> {
         self.check_owner(id.owner)?;
         match self.channels().datagrams.endpoints.get(id.key) {
             Some(endpoint) if !matches!(endpoint.stage, Stage::Ended(_)) => {
-                Ok(Datagram { cx: self, key: id.key })
+                Ok(DatagramSocket { cx: self, key: id.key })
             }
             _ => Err(Error::Closed.into()),
         }
@@ -181,12 +183,12 @@ impl<S> Context<S> {
 }
 
 /// A datagram socket, lent by a loop whose state is `S`. It dereferences to the loop's [`Context`].
-pub struct Datagram<'a, S: 'static = ()> {
+pub struct DatagramSocket<'a, S: 'static = ()> {
     pub(super) cx: &'a mut Context<S>,
     pub(super) key: Key,
 }
 
-impl<S> Datagram<'_, S> {
+impl<S> DatagramSocket<'_, S> {
     fn endpoint(&self) -> &Endpoint<S> {
         let channels = self.cx.upper.get::<Channels<S>>();
         let endpoint = channels.and_then(|channels| channels.datagrams.endpoints.get(self.key));
@@ -215,18 +217,18 @@ impl<S> Datagram<'_, S> {
         self.cx.channels().datagrams.send(self.key, data, Some(to))
     }
 
-    /// Like [`send_to`](Self::send_to), to the peer given to [`connect`](Self::connect).
+    /// Like [`send_to`](Self::send_to), to the peer given to [`set_peer`](Self::set_peer).
     #[inline]
     pub fn send(&mut self, data: &[u8]) -> io::Result<()> {
         self.cx.channels().datagrams.send(self.key, data, None)
     }
 
-    /// Fixes the peer: only its datagrams arrive, and its refusals reach `on_error`.
+    /// Connects the socket to one peer: only its datagrams arrive, and its refusals reach `on_error`.
     ///
     /// # Errors
     ///
     /// The address is bad, or the kernel has not yet taken what was queued for the former peer.
-    pub fn connect(&mut self, peer: impl Into<Address>) -> io::Result<()> {
+    pub fn set_peer(&mut self, peer: impl Into<Address>) -> io::Result<()> {
         let peer = peer.into();
         self.cx.flush_datagrams(self.key, self.cx.turn_began, false);
         let connected = match self.endpoint().queue.is_empty() {
@@ -313,7 +315,7 @@ fn membership(verb: &str, group: impl Into<IpAddr>, result: io::Result<()>) -> i
     result.describe(format_args!("{verb} the multicast group {}", group.into()))
 }
 
-impl<S> Deref for Datagram<'_, S> {
+impl<S> Deref for DatagramSocket<'_, S> {
     type Target = Context<S>;
 
     fn deref(&self) -> &Context<S> {
@@ -321,14 +323,14 @@ impl<S> Deref for Datagram<'_, S> {
     }
 }
 
-impl<S> DerefMut for Datagram<'_, S> {
+impl<S> DerefMut for DatagramSocket<'_, S> {
     fn deref_mut(&mut self) -> &mut Context<S> {
         self.cx
     }
 }
 
-impl<S> fmt::Debug for Datagram<'_, S> {
+impl<S> fmt::Debug for DatagramSocket<'_, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Datagram").field(&self.id()).finish()
+        f.debug_tuple("DatagramSocket").field(&self.id()).finish()
     }
 }

@@ -11,7 +11,7 @@ use std::collections::VecDeque;
 use std::io;
 use std::os::fd::AsFd;
 
-pub use self::api::{Datagram, DatagramHandler, DatagramId};
+pub use self::api::{DatagramHandler, DatagramId, DatagramSocket};
 use self::endpoint::{Endpoint, Stage};
 pub use self::options::DatagramOptions;
 pub use self::packet::{DatagramPeer, Packet};
@@ -97,7 +97,7 @@ impl<S> Datagrams<S> {
     pub(super) fn cut_all(&mut self) -> usize {
         let count =
             self.endpoints.iter().filter(|(_, e)| !matches!(e.stage, Stage::Ended(_))).count();
-        self.endpoints.keys().into_iter().for_each(|key| self.end(key, CloseReason::Shutdown));
+        self.endpoints.keys().into_iter().for_each(|key| self.end(key, CloseReason::ShutDown));
         count
     }
 

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use arrayvec::ArrayVec;
 
 use super::endpoint::{Endpoint, Gate, Stage};
-use super::{Datagram, DatagramHandler, DatagramPeer, Packet};
+use super::{DatagramHandler, DatagramPeer, DatagramSocket, Packet};
 use crate::channel::DATAGRAM_TAG;
 use crate::error::describe;
 use crate::event_loop::Time;
@@ -30,7 +30,7 @@ impl<S> Context<S> {
     fn call_datagram(
         &mut self,
         key: Key,
-        f: impl FnOnce(&mut dyn DatagramHandler<S>, &mut Datagram<'_, S>),
+        f: impl FnOnce(&mut dyn DatagramHandler<S>, &mut DatagramSocket<'_, S>),
     ) {
         self.call_datagram_if(Endpoint::is_open, key, f);
     }
@@ -39,13 +39,13 @@ impl<S> Context<S> {
         &mut self,
         may: fn(&Endpoint<S>) -> bool,
         key: Key,
-        f: impl FnOnce(&mut dyn DatagramHandler<S>, &mut Datagram<'_, S>),
+        f: impl FnOnce(&mut dyn DatagramHandler<S>, &mut DatagramSocket<'_, S>),
     ) {
         let Some(endpoint) = self.endpoint(key).filter(|endpoint| may(endpoint)) else { return };
         let (Some(mut handler), name) = (endpoint.handler.take(), endpoint.handler_name) else {
             return;
         };
-        let outcome = self.guard(name, |cx| f(&mut *handler, &mut Datagram { cx, key }));
+        let outcome = self.guard(name, |cx| f(&mut *handler, &mut DatagramSocket { cx, key }));
         if let Some(endpoint) = self.endpoint(key) {
             endpoint.handler = Some(handler);
         }
@@ -58,7 +58,7 @@ impl<S> Context<S> {
         if self.endpoint(key).is_some_and(|endpoint| std::mem::take(&mut endpoint.owes_open)) {
             self.call_datagram(key, |handler, socket| {
                 if let Err(error) = handler.on_open(socket, state) {
-                    handler.on_error(socket, state, error);
+                    handler.on_error(socket, state, &error);
                 }
             });
         }
@@ -147,7 +147,11 @@ impl<S> Context<S> {
             let Some(key) = self.channels().datagrams.dirty.pop_front() else { break };
             self.open_datagram(state, key);
             if self.endpoint(key).is_some_and(|endpoint| std::mem::take(&mut endpoint.owes_drain)) {
-                self.call_datagram(key, |handler, socket| handler.on_drain(socket, state));
+                self.call_datagram(key, |handler, socket| {
+                    if let Err(error) = handler.on_drain(socket, state) {
+                        handler.on_error(socket, state, &error);
+                    }
+                });
             }
             self.flush_datagrams(key, self.turn_began, false);
             let Some(endpoint) = self.endpoint(key) else { continue };
@@ -157,7 +161,7 @@ impl<S> Context<S> {
                 endpoint.queue.loss = None;
             }
             for error in std::mem::take(&mut endpoint.queue.errors) {
-                self.call_datagram(key, |handler, socket| handler.on_error(socket, state, error));
+                self.call_datagram(key, |handler, socket| handler.on_error(socket, state, &error));
             }
             self.update_datagram(state, key);
         }

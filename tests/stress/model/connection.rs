@@ -136,7 +136,7 @@ impl Connection {
         let is_explained = match record.reason.as_ref().expect("no on_close") {
             CloseReason::Finished => !record.is_aborted,
             CloseReason::Aborted => record.is_aborted,
-            CloseReason::Shutdown => may_be_cut,
+            CloseReason::ShutDown => may_be_cut,
             CloseReason::Failed(error) => is_reset || faults::is_injected(error),
             _ => false,
         };

@@ -94,9 +94,10 @@ impl Subject {
         assert!(record.reason.is_none(), "a callback after on_close");
         assert!(!record.is_closing, "a callback after close or abort");
         assert!(record.handle.is_some(), "a callback before on_open");
-        let is_home =
-            [&record.home, &record.moving_to].iter().any(|at| at.as_ref() == Some(ch.handle()));
-        assert!(is_home && ch.handle().in_event_loop(), "a callback on the wrong loop");
+        let is_home = [&record.home, &record.moving_to]
+            .iter()
+            .any(|at| at.as_ref() == Some(ch.loop_handle()));
+        assert!(is_home && ch.loop_handle().in_event_loop(), "a callback on the wrong loop");
         record
     }
 }
@@ -186,7 +187,7 @@ impl Handler for Subject {
     fn on_open(&mut self, ch: &mut Channel, _: &mut ()) -> io::Result<()> {
         let mut record = self.record();
         assert!(record.handle.is_none() && record.reason.is_none(), "on_open is not the first");
-        (record.handle, record.home) = (Some(ch.channel_handle()), Some(ch.handle().clone()));
+        (record.handle, record.home) = (Some(ch.channel_handle()), Some(ch.loop_handle().clone()));
         Ok(())
     }
 
@@ -244,7 +245,7 @@ impl Handler for Subject {
     fn on_moved(&mut self, ch: &mut Channel, _: &mut ()) -> io::Result<()> {
         let mut record = self.while_open(ch);
         assert!(record.moving_to.take().is_some(), "on_moved without a move");
-        record.home = Some(ch.handle().clone());
+        record.home = Some(ch.loop_handle().clone());
         Ok(())
     }
 
