@@ -74,7 +74,7 @@ impl<A, B> Drop for InlineFn<A, B> {
 /// An [`InlineFn`] whose closure is `Send`.
 pub(crate) struct SendFn<A: 'static, B: 'static>(InlineFn<A, B>);
 
-// SAFETY: `new` is the only constructor and demands a `Send` closure. No `A` or `B` is stored.
+// SAFETY: Only `new` stores a closure, and it demands `Send`. No `A` or `B` is stored.
 unsafe impl<A, B> Send for SendFn<A, B> {}
 // SAFETY: a shared reference gives no access to the closure.
 unsafe impl<A, B> Sync for SendFn<A, B> {}
@@ -83,6 +83,15 @@ impl<A, B> SendFn<A, B> {
     #[inline]
     pub(crate) fn new<F: FnOnce(&mut A, &mut B) + Send + 'static>(f: F) -> Self {
         SendFn(InlineFn::new(f))
+    }
+
+    /// One that has no closure, as after a call.
+    pub(crate) fn spent() -> Self {
+        SendFn(InlineFn { storage: Storage::uninit(), vtable: None, thread_bound: PhantomData })
+    }
+
+    pub(crate) fn is_spent(&self) -> bool {
+        self.0.vtable.is_none()
     }
 
     #[inline]

@@ -41,7 +41,9 @@ mod v4 {
 pub(crate) fn report_if_wildcard(socket: &Socket) -> io::Result<bool> {
     let (level, option) = match socket.local_addr()?.as_socket().map(|bound| bound.ip()) {
         Some(IpAddr::V4(ip)) if ip.is_unspecified() => (IPPROTO_IP, v4::OPTION),
-        Some(IpAddr::V6(ip)) if ip.is_unspecified() => (IPPROTO_IPV6, libc::IPV6_RECVPKTINFO),
+        Some(IpAddr::V6(ip)) if ip.to_canonical().is_unspecified() => {
+            (IPPROTO_IPV6, libc::IPV6_RECVPKTINFO)
+        }
         _ => return Ok(false),
     };
     let (on, size): (c_int, _) = (1, size_of::<c_int>() as libc::socklen_t);

@@ -154,7 +154,7 @@ fn starting() {
         Some((entered, attempts.load(Relaxed)))
     };
     let producers = [(); 2].map(|()| spawn(&shared, use_loop));
-    let closed_unstarted = shared.0.close_unstarted().is_some();
+    let closed_unstarted = shared.0.close_unstarted(|()| false).is_some();
     let outcomes = producers.map(|producer| producer.join().unwrap());
     drop(shared);
     for (entered, attempts) in outcomes.into_iter().flatten() {
@@ -163,6 +163,20 @@ fn starting() {
             false => assert_eq!((entered, attempts), (Ok(()), 2)),
         }
     }
+}
+
+/// The starter says whether a start has begun.
+fn closing_during_a_start() {
+    let gate = Arc::new(Gate::new(Some(false)));
+    let producer = spawn(&gate, |gate| {
+        let mut has_begun = false;
+        gate.prepare(|starter| (*starter, has_begun) = (true, true));
+        (has_begun, gate.start(|_| Ok::<_, ()>(())).is_ok() && gate.is_open())
+    });
+    let closed_unstarted = gate.close_unstarted(|has_begun| *has_begun).is_some();
+    let outcome = producer.join().unwrap();
+    drop(gate);
+    assert_eq!(outcome, (!closed_unstarted, !closed_unstarted), "a thread was left behind");
 }
 
 /// Loom reports a deadlock if the producer is left waiting.
@@ -193,6 +207,7 @@ fn closing_sees_every_accepted_task() {
 #[test]
 fn a_loop_starts_once_or_is_closed_unstarted() {
     check("", starting);
+    check("", closing_during_a_start);
 }
 
 #[test]

@@ -265,7 +265,8 @@ impl<S: 'static, H: Handler<S>> AnyHandler<S> for H {
             match message? {
                 Some(message) => {
                     had_message = true;
-                    self.on_read(&mut own_channel::<H, S>(cx, key), state, message)?;
+                    self.on_read(&mut own_channel::<H, S>(cx, key), state, message)
+                        .or_else(|error| cx.excuse(key, error))?;
                 }
                 None if left < bytes.len() || input.made_message() => {}
                 None => return Ok(Decoded { left, had_message, needs_more: true }),
@@ -302,6 +303,7 @@ impl<S: 'static, H: Handler<S>> AnyHandler<S> for H {
             Some(Event::Moved) => self.on_moved(ch, state),
             Some(Event::Drain) => self.on_drain(ch, state),
         }
+        .or_else(|error| cx.excuse(key, error))
     }
 
     fn error(&mut self, cx: &mut Context<S>, state: &mut S, key: Key, error: &io::Error) {

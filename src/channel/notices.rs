@@ -6,8 +6,9 @@ use std::io;
 use super::handler::AnyHandler;
 use super::migrate::Departure;
 use super::state::{Flags, Link};
+use super::write::means_peer_is_gone;
 use crate::table::Key;
-use crate::{CloseReason, Context, Event};
+use crate::{CloseReason, Context, Error, Event};
 
 /// Is given the handler, as its own type.
 pub(super) type Visit<S> = dyn FnOnce(&mut dyn Any, &mut Context<S>, &mut S) -> io::Result<()>;
@@ -73,6 +74,17 @@ impl<S> Context<S> {
         self.channels().common.replying = None;
     }
 
+    /// Drops an error that only passes on a send's finding the peer gone. Closing for it would throw
+    /// the peer's last input away, and the channel ends with that cause anyway.
+    #[cold]
+    pub(super) fn excuse(&mut self, key: Key, error: io::Error) -> io::Result<()> {
+        let is_from_send = means_peer_is_gone(&error) || Error::of(&error) == Some(&Error::Closed);
+        match self.entry(key) {
+            Some(entry) if is_from_send && entry.has(Flags::PEER_GONE) => Ok(()),
+            _ => Err(error),
+        }
+    }
+
     #[cold]
     fn handle_error(
         &mut self,
@@ -132,6 +144,8 @@ impl<S> Context<S> {
                 }
                 Notice::Readable => self.read_channel(state, key, true),
                 Notice::LastInput => {
+                    // An upgrade's `Open` is queued behind this.
+                    self.tell(state, key, Event::Open);
                     self.read_channel(state, key, true);
                     self.abort_channel(key);
                 }
@@ -173,9 +187,9 @@ impl<S> Context<S> {
         entry.release();
         entry.set(Flags::OFFLOADING, false);
         match entry.takes_events() {
-            true => {
-                self.call_for_replies(state, key, |handler, cx, state| visit(handler, cx, state))
-            }
+            true => self.call_for_replies(state, key, |handler, cx, state| {
+                visit(handler, cx, state).or_else(|error| cx.excuse(key, error))
+            }),
             false => self.discard(visit),
         }
     }

@@ -86,10 +86,10 @@ impl<S> Pass<'_, S> {
         }
         let mut entry = self.entry();
         let mut buffer = entry.common.inbound.for_reading(entry.conn.stream.input.take());
-        let count = entry.receive(&mut buffer);
+        let (is_last_turn, count) = (entry.has(Flags::PEER_GONE), entry.receive(&mut buffer));
         self.decode(buffer, false)?;
         // Under level triggering a wrong guess that a short read was the last costs only a turn.
-        Ok(count == READ_BYTES)
+        Ok(count == READ_BYTES || count > 0 && is_last_turn)
     }
 
     fn decode_kept(&mut self, is_last: bool) -> io::Result<()> {

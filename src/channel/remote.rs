@@ -40,7 +40,9 @@ impl<S: 'static, M: ?Sized + 'static, T: Borrow<M> + Send + 'static> Operation<S
         let write_all = |mut ch: Channel<'_, M, S>| {
             self.0.iter().try_for_each(|message| ch.write(message.borrow()))
         };
-        if let Err(error) = cx.channel(id).and_then(write_all) {
+        if let Err(error) =
+            cx.channel(id).and_then(write_all).or_else(|error| cx.excuse(key, error))
+        {
             cx.close_channel(key, Some(describe("write through a handle", error)));
         }
     }

@@ -233,10 +233,8 @@ impl<S> Entry<'_, S> {
     pub(super) fn fail_send(&mut self, error: io::Error) -> io::Error {
         let error = describe(format_args!("send to {}", self.conn.stream.peer), error);
         let for_writer = duplicate(&error);
-        let is_gone =
-            matches!(error.kind(), io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe);
-        let is_reading = self.takes_events() && self.conn.stream.wants_bytes(Flags::UNOPENED);
-        if is_gone && is_reading && !self.has(Flags::PEER_GONE) {
+        let is_open = self.takes_events() && self.conn.stream.link == Link::Up;
+        if means_peer_is_gone(&error) && is_open && !self.has(Flags::PEER_GONE) {
             // It may have said why before it left, as a server does that refuses an upload.
             self.conn.extras().reason.get_or_insert(CloseReason::Failed(error));
             self.set(Flags::PEER_GONE | Flags::BLOCKED | Flags::STARVED, true);
@@ -282,4 +280,8 @@ impl<S> Entry<'_, S> {
             self.notify(Event::Writability(is_writable));
         }
     }
+}
+
+pub(super) fn means_peer_is_gone(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::ConnectionReset | io::ErrorKind::BrokenPipe)
 }

@@ -86,10 +86,22 @@ impl<T> Gate<T> {
         Ok(())
     }
 
-    /// Closes a loop that has not started, which has admitted nothing, and returns its starter.
-    pub(super) fn close_unstarted(&self) -> Option<T> {
+    /// Lends the starter, unless the loop is started or closed.
+    pub(super) fn prepare(&self, prepare: impl FnOnce(&mut T)) {
+        if let Some(starter) = &mut *lock(&self.starter) {
+            prepare(starter);
+        }
+    }
+
+    /// Closes a loop that has not started, which has admitted nothing, and returns its starter. If
+    /// what was prepared `has_started` it after all, the gate opens instead.
+    pub(super) fn close_unstarted(&self, has_started: impl FnOnce(&mut T) -> bool) -> Option<T> {
         let mut slot = lock(&self.starter);
-        let starter = slot.take()?;
+        let mut starter = slot.take()?;
+        if has_started(&mut starter) {
+            self.state.fetch_and(!UNSTARTED, Ordering::Release);
+            return None;
+        }
         self.state.fetch_or(CLOSED, Ordering::Relaxed);
         Some(starter)
     }

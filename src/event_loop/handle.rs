@@ -10,6 +10,7 @@ use super::current::{self, LoopId};
 use super::metrics::Metrics;
 use super::options::check_io_ratio;
 use super::shared::{AT_ONCE, Parent, Refused, Shared};
+use super::starter::Starter;
 use super::{Context, Promise, Rejected, ShutdownReport, Snapshot, Status, Task, WhenFull};
 use crate::sync::Ordering;
 use crate::unwind;
@@ -150,7 +151,7 @@ impl<S> LoopHandle<S> {
     ///
     /// The thread cannot start, which a later call may get past, or the loop has shut down.
     pub fn start(&self) -> io::Result<()> {
-        self.0.start(&mut || ())
+        self.0.start()
     }
 
     /// Changes [`LoopOptions::io_ratio`](super::LoopOptions::io_ratio), from the next turn on.
@@ -203,7 +204,7 @@ impl<S> LoopHandle<S> {
         shared.lifecycle.advance(Status::ShuttingDown);
         // The loop's own thread cannot be waiting to start, and may be what a start is waiting for.
         if !self.in_event_loop()
-            && let Some(starter) = shared.gate.close_unstarted()
+            && let Some(starter) = shared.gate.close_unstarted(Starter::has_succeeded)
         {
             drop(starter);
             shared.set_waker(None);

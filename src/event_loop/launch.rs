@@ -7,6 +7,7 @@ use super::clock::Clock;
 use super::current::{Owning, Running};
 use super::pool::Pool;
 use super::shared::Shared;
+use super::starter::Starter;
 use super::{EventLoop, LoopHandle, LoopOptions, Status};
 use crate::error::Describe;
 use crate::sync::{Mutex, lock};
@@ -58,15 +59,11 @@ impl<S> Launcher<S> {
             options: self.options.clone(),
             make_state: Arc::clone(&self.make_state),
         });
-        let (for_starter, operation) = (Arc::clone(&launch), format!("start {name}"));
-        let starter = Box::new(move |meanwhile: &mut dyn FnMut()| {
-            let (report, outcome) = mpsc::channel();
-            let launch = Arc::clone(&for_starter);
-            unwind::catch(|| spawn(Box::new(move || launch.run(&report))))
-                .unwrap_or_else(|panic| Err(panic.into()))
-                .inspect(|()| meanwhile())
-                .and_then(|()| outcome.recv().map_err(|_| io::Error::other("its thread ended"))?)
-                .describe(&operation)
+        let for_starter = Arc::clone(&launch);
+        let starter = Starter::new(&name, move || {
+            let ((report, outcome), launch) = (mpsc::channel(), Arc::clone(&for_starter));
+            unwind::catch(|| spawn(Box::new(move || launch.run(&report))))??;
+            Ok(outcome)
         });
         let shared =
             Shared::new(&self.options, (index, name), Clock::system(), waker, Some(starter));
@@ -79,17 +76,8 @@ impl<S> Launcher<S> {
 /// Starts the loops side by side, so that none waits for another's state to be built. Returns how
 /// each start went.
 pub(crate) fn start_all<S>(loops: &[LoopHandle<S>]) -> Vec<io::Result<()>> {
-    /// Each start that is under way holds some of the caller's stack.
-    const AT_ONCE: usize = 16;
-
-    fn start_nested<S>(loops: &[LoopHandle<S>]) -> Vec<io::Result<()>> {
-        let Some((first, rest)) = loops.split_first() else { return Vec::new() };
-        let mut outcomes = None;
-        let outcome = first.0.start(&mut || outcomes = Some(start_nested(rest)));
-        [outcome].into_iter().chain(outcomes.unwrap_or_else(|| start_nested(rest))).collect()
-    }
-
-    loops.chunks(AT_ONCE).flat_map(start_nested).collect()
+    loops.iter().for_each(|each| each.0.begin_start());
+    loops.iter().map(LoopHandle::start).collect()
 }
 
 impl<S> Launch<S> {

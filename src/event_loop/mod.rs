@@ -23,6 +23,7 @@ mod shared;
 mod shutdown;
 mod signals;
 mod sources;
+mod starter;
 mod strategy;
 mod task;
 mod task_queue;

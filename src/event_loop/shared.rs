@@ -15,6 +15,7 @@ use super::current::{self, LoopId};
 use super::gate::{Barred, Gate, Pass, Room};
 use super::lifecycle::Lifecycle;
 use super::metrics::Metrics;
+use super::starter::Starter;
 use super::strategy::{SPIN_WINDOW, spin_while};
 use super::task_queue::Queue;
 use super::{LoopOptions, Rejected, Task, WhenFull};
@@ -26,9 +27,6 @@ pub(super) const AT_ONCE: Time = Time(0);
 
 /// The library's own messages that may wait unseen before the loop is woken for them.
 const UNSEEN_MESSAGES: usize = 128;
-
-/// Starts a loop's thread, calls its argument if that worked, and returns once the loop exists.
-pub(crate) type Starter = Box<dyn FnMut(&mut dyn FnMut()) -> io::Result<()> + Send>;
 
 /// The group that a loop belongs to.
 pub(crate) trait Parent: Any + Send + Sync {
@@ -95,28 +93,30 @@ impl<S> Shared<S> {
 
     #[inline]
     fn enter(&self) -> io::Result<Pass<'_, Starter>> {
-        self.gate.enter().or_else(|barred| self.start_and_enter(barred, &mut || ()))
+        self.gate.enter().or_else(|barred| self.start_and_enter(barred))
     }
 
     #[cold]
-    fn start_and_enter(
-        &self,
-        barred: Barred,
-        meanwhile: &mut dyn FnMut(),
-    ) -> io::Result<Pass<'_, Starter>> {
+    fn start_and_enter(&self, barred: Barred) -> io::Result<Pass<'_, Starter>> {
         if barred == Barred::Unstarted {
             // The state's factory would be waiting for its own end.
             if current::owns(self.id) {
                 return Err(Error::WouldDeadlock.into());
             }
-            self.gate.start(|starter| starter(meanwhile))?;
+            self.gate.start(Starter::finish)?;
         }
         self.gate.enter().map_err(|_| Error::ShutDown.into())
     }
 
-    /// Calls `meanwhile` if it has started a thread, before it waits for that.
-    pub(super) fn start(&self, meanwhile: &mut dyn FnMut()) -> io::Result<()> {
-        self.gate.enter().or_else(|barred| self.start_and_enter(barred, meanwhile)).map(drop)
+    /// Sets the thread going, and does not wait for it.
+    pub(super) fn begin_start(&self) {
+        if !self.gate.is_open() && !current::owns(self.id) {
+            self.gate.prepare(Starter::begin);
+        }
+    }
+
+    pub(super) fn start(&self) -> io::Result<()> {
+        self.enter().map(drop)
     }
 
     #[inline]
@@ -194,9 +194,8 @@ impl<S> Shared<S> {
     pub(super) fn close(&self) {
         self.gate.close();
         if let Queue::Ring(ring) = &self.tasks {
-            let plug = || Task::new(|_, _| ());
-            ring.seal(plug, |task| {
-                if task.origin != plug().origin {
+            ring.seal(Task::plug, |task| {
+                if !task.run.is_spent() {
                     self.messages.push(task);
                 }
             });

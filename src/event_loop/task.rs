@@ -25,6 +25,11 @@ impl<S> Task<S> {
         Task { run: SendFn::new(f), origin: Location::caller() }
     }
 
+    /// What fills a sealed queue.
+    pub(super) fn plug() -> Task<S> {
+        Task { run: SendFn::spent(), origin: Location::caller() }
+    }
+
     /// Runs the closure.
     #[inline]
     pub fn run(mut self, cx: &mut Context<S>, state: &mut S) {

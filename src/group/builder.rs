@@ -70,7 +70,7 @@ impl<S> GroupBuilder<S> {
 
     /// Builds the group. Each loop's state is made by `make_state` from its index, on its own
     /// thread, when that starts; so `S` need not be `Send`. `make_state` must not give work to the
-    /// group.
+    /// group or shut it down, since either waits for it; a panic in it fails that start.
     ///
     /// # Errors
     ///

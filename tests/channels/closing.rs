@@ -203,23 +203,3 @@ fn a_detach_flushes_and_hands_back_the_socket_with_its_unread_bytes() {
     resolve(live.group.register(socket, || (Raw, Echo))).unwrap();
     assert_eq!(read_exactly(&peer, 5), b"again");
 }
-
-#[test]
-#[cfg(target_os = "linux")]
-fn what_a_peer_said_before_it_refused_an_upload_is_delivered() {
-    let (live, mut peer) = Live::tcp(defaults(), passive);
-    let error = live.act(move |ch| {
-        ch.write_and_flush(b"upload").unwrap();
-        peer.write_all(b"too large").unwrap();
-        reset(peer);
-        let mut outcome = Ok(());
-        wait_until("a send fails", || {
-            outcome = ch.write_and_flush(b"more");
-            outcome.is_err()
-        });
-        assert_eq!([ch.write(b"x"), ch.flush()].map(refusal), [(); 2].map(|()| Own(Error::Closed)));
-        refusal(outcome)
-    });
-    assert_eq!(live.log.closed(), error);
-    assert_eq!(live.log.events(), [Open, message("too large"), Closed(error)]);
-}

@@ -13,6 +13,8 @@ mod layers;
 mod panics;
 mod pipeline;
 mod relay;
+#[cfg(target_os = "linux")]
+mod resets;
 mod servers;
 mod shutdown;
 mod streams;

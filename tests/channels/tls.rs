@@ -266,3 +266,32 @@ fn a_move_during_the_handshake_keeps_the_connects_promise() {
     resolve(promise).unwrap().write(*b"a").unwrap();
     log.wait_for(message("a"));
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn data_that_comes_with_the_end_of_the_handshake_outlives_a_reset() {
+    let (ours, mut peer) = tcp_pair();
+    let live = {
+        let (group, log) = (group_of(1), Log::default());
+        let probe = log.probe(passive);
+        let register = move |cx: &mut netloop::Context, _: &mut ()| {
+            let id = cx.register_with(ours, &as_server(), Raw, probe).unwrap();
+            cx.channel(id).unwrap().channel_handle()
+        };
+        Live { handle: resolve(group.submit(register)).unwrap(), group, log }
+    };
+    let name = "localhost".try_into().unwrap();
+    let mut client = ClientConnection::new(client_config(&version::TLS13), name).unwrap();
+    client.write_tls(&mut peer).unwrap();
+    while client.is_handshaking() {
+        client.read_tls(&mut peer).unwrap();
+        client.process_new_packets().unwrap();
+    }
+    client.writer().write_all(b"last words").unwrap();
+    let mut records = Vec::new();
+    while client.write_tls(&mut records).unwrap() > 0 {}
+    // It is the server's session tickets that meet the reset.
+    live.act(move |ch| crate::resets::refuse(ch, peer, &records));
+    live.log.closed();
+    assert_eq!(live.log.messages(), [b"last words"]);
+}

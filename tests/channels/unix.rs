@@ -16,7 +16,7 @@ fn listen(group: &EventLoopGroup, path: &Path) -> std::io::Result<Listener> {
     resolve(Server::new(group).bind(path, |_| (Raw, Echo)))
 }
 
-fn send_fd(socket: &UnixStream, bytes: &[u8], fd: impl AsRawFd) {
+pub fn send_fd(socket: &UnixStream, bytes: &[u8], fd: impl AsRawFd) {
     let rights = [ControlMessage::ScmRights(&[fd.as_raw_fd()])];
     sendmsg::<()>(socket.as_raw_fd(), &[IoSlice::new(bytes)], &rights, MsgFlags::empty(), None)
         .unwrap();

@@ -189,3 +189,19 @@ fn a_task_for_every_loop_starts_them_side_by_side_and_reports_each_failure() {
         }
     }
 }
+
+#[test]
+fn a_loop_that_is_ready_takes_work_and_shuts_down_while_another_is_still_starting() {
+    let gate = std::sync::Arc::new(std::sync::Barrier::new(2));
+    let for_factory = std::sync::Arc::clone(&gate);
+    let make_state = move |index| (0..2 * index).for_each(|_| _ = for_factory.wait());
+    let group = EventLoopGroup::builder().threads(2).build_with(make_state).unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| drop(group.submit_to_all(|_, _| ())));
+        gate.wait();
+        assert_eq!(resolve(group[0].submit(|_, _| 7)).unwrap(), 7);
+        resolve(group[0].shutdown_now()).unwrap();
+        gate.wait();
+    });
+    assert_eq!(resolve(group[1].submit(|_, _| 8)).unwrap(), 8);
+}

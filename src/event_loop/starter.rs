@@ -1,0 +1,41 @@
+//! Starting a loop's thread, in two steps so that several starts can overlap.
+
+use std::io;
+use std::sync::mpsc::Receiver;
+
+use crate::error::Describe;
+
+/// Says whether the thread has built its loop.
+pub(super) type Outcome = Receiver<io::Result<()>>;
+
+pub(super) struct Starter {
+    spawn: Box<dyn FnMut() -> io::Result<Outcome> + Send>,
+    operation: String,
+    under_way: Option<io::Result<Outcome>>,
+}
+
+impl Starter {
+    pub(super) fn new(
+        name: &str,
+        spawn: impl FnMut() -> io::Result<Outcome> + Send + 'static,
+    ) -> Starter {
+        Starter { spawn: Box::new(spawn), operation: format!("start {name}"), under_way: None }
+    }
+
+    pub(super) fn begin(&mut self) {
+        self.under_way.get_or_insert_with(&mut self.spawn);
+    }
+
+    /// Begins if need be, and waits until the loop exists. After a failure it can begin again.
+    pub(super) fn finish(&mut self) -> io::Result<()> {
+        let spawned = self.under_way.take().unwrap_or_else(&mut self.spawn);
+        spawned
+            .and_then(|outcome| outcome.recv().map_err(|_| io::Error::other("its thread ended"))?)
+            .describe(&self.operation)
+    }
+
+    /// Finishes a start that has begun, and returns whether there now is a loop.
+    pub(super) fn has_succeeded(&mut self) -> bool {
+        self.under_way.is_some() && self.finish().is_ok()
+    }
+}
