@@ -15,8 +15,10 @@ use crate::{cause, one_loop, stall, turn_until};
 
 #[test]
 fn producers_that_race_a_shutdown_have_each_task_run_or_handed_back() {
-    for round in 0..100 {
-        let group = one_loop::<()>(LoopOptions::new().max_pending_tasks(16));
+    for round in 0..150 {
+        let options = LoopOptions::<()>::new;
+        let queues = [options(), options().max_pending_tasks(16), options().unbounded_tasks()];
+        let group = one_loop(queues[round % 3].clone());
         let ran = Arc::new(AtomicUsize::new(0));
         let produce = || {
             let (mut accepted, mut promises) = (0, Vec::new());

@@ -249,3 +249,17 @@ fn bad_options_are_named() {
         assert!(EventLoop::with_options((), options).unwrap_err().to_string().contains(name));
     }
 }
+
+#[test]
+fn the_default_queue_grows_to_its_limit_and_a_shutdown_runs_it_all_in_order() {
+    let mut event_loop = EventLoop::new(Vec::new()).unwrap();
+    let handle = event_loop.loop_handle().clone();
+    let offer = |&number: &usize| handle.try_execute(move |_, ran| ran.push(number)).is_ok();
+    let accepted = (0..).take_while(offer).count();
+    assert_eq!((accepted, handle.snapshot().pending_tasks), (8192 + 64, 8192 + 64));
+    _ = handle.shutdown_now();
+    event_loop.run().unwrap();
+    assert!(event_loop.state().iter().copied().eq(0..accepted));
+    assert_eq!(cause(handle.execute(|_, _| ())), Error::ShutDown);
+    assert_eq!(handle.snapshot().pending_tasks, 0);
+}
