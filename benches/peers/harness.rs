@@ -1,7 +1,8 @@
 //! Runs the cases and prints the results.
 //!
 //! A trial is one contender on one case, in a fresh process. Every figure is a cost, so a ratio is
-//! the peer's median over netloop's, and higher is better.
+//! the peer's figure over netloop's, and higher is better. It is taken within each round, where the
+//! machine has had the least time to drift, and the median of those is printed.
 
 use std::process::Stdio;
 
@@ -84,20 +85,25 @@ impl Case {
         Ok(figures)
     }
 
-    fn print(&self, figures: &mut [Vec<f64>], is_tsv: bool) {
-        let (mut medians, mut raw) = (Vec::new(), Vec::new());
-        for (Contender { name, .. }, figures) in self.contenders.iter().zip(figures) {
-            let [low, median, high] = [0.0, 0.5, 1.0].map(|q| quantile(figures, q));
+    fn print(&self, figures: &[Vec<f64>], is_tsv: bool) {
+        let contenders = || self.contenders.iter().map(|contender| contender.name).zip(figures);
+        let describe = |(name, figures): (&str, &Vec<f64>)| {
+            let [low, median, high] = [0.0, 0.5, 1.0].map(|q| quantile(&mut figures.clone(), q));
             let spread = if high > low { 50.0 * (high - low) / median } else { 0.0 };
             let digits = if median < 100.0 { 2 } else { 0 };
-            medians.push((*name, median));
-            raw.push(format!("{name} {median:.digits$} ±{spread:.0}%"));
-        }
-        let (Case { row, name, unit, .. }, ours) = (self, medians[0].1);
+            format!("{name} {median:.digits$} ±{spread:.0}%")
+        };
+        let ratio_of = |theirs: &[f64]| {
+            let ratio =
+                |(theirs, ours): (&f64, &f64)| if theirs == ours { 1.0 } else { theirs / ours };
+            quantile(&mut theirs.iter().zip(&figures[0]).map(ratio).collect::<Vec<_>>(), 0.5)
+        };
+        let (Case { row, name, unit, .. }, raw) =
+            (self, Vec::from_iter(contenders().map(describe)));
         for (index, &(peers, target)) in self.comparisons.iter().enumerate() {
-            let named = medians.iter().filter(|(name, _)| peers.contains(name));
-            let &(peer, best) = named.min_by(|a, b| a.1.total_cmp(&b.1)).expect("a known peer");
-            let ratio = if best == ours { 1.0 } else { best / ours };
+            let named = contenders().filter(|(name, _)| peers.contains(name));
+            let ratios = named.map(|(name, figures)| (name, ratio_of(figures)));
+            let (peer, ratio) = ratios.min_by(|a, b| a.1.total_cmp(&b.1)).expect("a known peer");
             let goal = target.map_or("-".into(), |target| target.to_string());
             if is_tsv {
                 let peers = peers.join("/");
@@ -171,7 +177,7 @@ pub fn main([core, extra]: &[Vec<Case>; 2]) -> Result {
             let is_terminal = std::io::IsTerminal::is_terminal(&std::io::stderr());
             eprint!("{}", if is_terminal { "\r\x1b[K" } else { "\n" });
             match figures {
-                Ok(mut figures) => case.print(&mut figures, is_tsv),
+                Ok(figures) => case.print(&figures, is_tsv),
                 Err(error) => {
                     eprintln!("FAILED {} {}: {error}", case.row, case.name);
                     failures += 1;
