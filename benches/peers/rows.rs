@@ -147,9 +147,11 @@ fn footprint(cases: &mut Vec<Case>) {
     );
 
     let light = |case: Case| with_mio(case.server("netloop", netloop::echo)).against(&["mio"], 0.9);
-    for rate in [1000, 10_000] {
+    for (peers, rate) in [(10, 1000), (10, 10_000), (100, 80_000)] {
         let case = Case::new("cpu-light", format!("{rate} a second"), "CPU µs/request");
-        cases.push(light(case.client(move |s| Ok(load(10, 64).pace(s, rate, 0.5)?.0.server_cpu))));
+        cases.push(light(
+            case.client(move |s| Ok(load(peers, 64).pace(s, rate, 0.5)?.0.server_cpu)),
+        ));
     }
     cases.push(light(Case::new("cpu-light", "idle", "CPU µs/s").client(|s| load(10, 64).rest(s))));
 

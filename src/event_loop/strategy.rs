@@ -8,8 +8,8 @@ use crate::sys;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Select {
-    /// Spin for up to 10 µs if recent waits were that short, then block. The default: it never
-    /// spins under sparse traffic, nor in a process with one core.
+    /// Spin for up to 10 µs if recent waits were that short and were ended by the same few peers, then
+    /// block. The default: it never spins under sparse traffic, for a crowd, or with only one core.
     SpinThenBlock,
     /// Block at once.
     Block,
@@ -54,15 +54,22 @@ const WASTE_WEIGHT: u32 = 4;
 
 const LONGEST_PENALTY: u32 = 1024;
 
+/// How many of the latest waits a peer must be among to count as in conversation with the loop.
+const RECENT_WAITS: usize = 8;
+
 /// Allows spinning only while it has been paying off.
 ///
 /// A spin that finds nothing must be followed by a number of prompt sleeps before the next is
 /// tried. That number doubles with each waste and shrinks with each success, so traffic that only
 /// looks dense, such as a client that needs this very core, soon stops the spinning.
+///
+/// Only a peer in conversation counts: its whole rate hangs on our waking. A crowd that takes turns
+/// goes no faster for it, and would keep the core busy for good.
 pub(super) struct AdaptiveSpin {
     has_spare_core: bool,
     prompt_sleeps_needed: u32,
     penalty: u32,
+    recent: [Option<u64>; RECENT_WAITS],
 }
 
 impl AdaptiveSpin {
@@ -71,6 +78,7 @@ impl AdaptiveSpin {
             has_spare_core: usable_cores > 1,
             prompt_sleeps_needed: WASTE_WEIGHT,
             penalty: 0,
+            recent: [None; RECENT_WAITS],
         }
     }
 
@@ -78,8 +86,16 @@ impl AdaptiveSpin {
         self.has_spare_core && self.prompt_sleeps_needed == 0
     }
 
-    pub(super) fn record_spin(&mut self, found_work: bool) {
-        if found_work {
+    /// `token` is of the key that ended a wait, if one did and not a task.
+    fn is_in_conversation(&mut self, token: Option<u64>) -> bool {
+        let is_recent = token.is_none() || self.recent.contains(&token);
+        self.recent.rotate_right(1);
+        self.recent[0] = token;
+        is_recent
+    }
+
+    pub(super) fn record_spin(&mut self, found_work: bool, token: Option<u64>) {
+        if found_work && self.is_in_conversation(token) {
             self.penalty = self.penalty.saturating_sub(1);
         } else {
             self.penalty = (2 * self.penalty + WASTE_WEIGHT).min(LONGEST_PENALTY);
@@ -87,8 +103,9 @@ impl AdaptiveSpin {
         }
     }
 
-    pub(super) fn record_sleep(&mut self, slept: Duration) {
-        self.prompt_sleeps_needed = match slept < PROMPT_SLEEP {
+    pub(super) fn record_sleep(&mut self, slept: Duration, token: Option<u64>) {
+        let is_prompt = slept < PROMPT_SLEEP && self.is_in_conversation(token);
+        self.prompt_sleeps_needed = match is_prompt {
             true => self.prompt_sleeps_needed.saturating_sub(1),
             false => self.prompt_sleeps_needed.max(WASTE_WEIGHT),
         };
@@ -99,16 +116,17 @@ impl AdaptiveSpin {
 mod tests {
     use super::*;
 
-    /// Returns how many of the waits, with work arriving after each gap, began with a spin.
-    fn spins(cores: usize, gaps_us: impl Iterator<Item = u64>) -> usize {
-        let mut spin = AdaptiveSpin::new(cores);
+    /// Returns how many of the waits, with work arriving after each gap from each peer in turn, began
+    /// with a spin.
+    fn spins(cores: usize, peers: u64, gaps_us: impl Iterator<Item = u64>) -> usize {
+        let (mut spin, mut tokens) = (AdaptiveSpin::new(cores), (0..peers).cycle());
         let spun = gaps_us.map(Duration::from_micros).filter(|&gap| {
-            let spins = spin.is_worthwhile();
+            let (spins, token) = (spin.is_worthwhile(), tokens.next());
             if spins {
-                spin.record_spin(gap <= SPIN_WINDOW);
+                spin.record_spin(gap <= SPIN_WINDOW, token);
             }
             if !spins || gap > SPIN_WINDOW {
-                spin.record_sleep(gap + Duration::from_micros(10));
+                spin.record_sleep(gap + Duration::from_micros(10), token);
             }
             spins
         });
@@ -116,12 +134,14 @@ mod tests {
     }
 
     #[test]
-    fn spins_under_dense_traffic_only() {
+    fn spins_under_dense_traffic_from_a_few_peers_only() {
         let steady = |gap_us| std::iter::repeat_n(gap_us, 10_000);
-        assert!(spins(2, steady(5)) > 9_990);
-        assert_eq!(spins(1, steady(5)), 0);
-        assert_eq!(spins(2, steady(100)), 0);
-        assert!(spins(2, steady(22)) < 25);
-        assert_eq!(spins(2, [5, 5, 1000].into_iter().cycle().take(10_000)), 0);
+        assert!(spins(2, 1, steady(5)) > 9_990);
+        assert!(spins(2, 4, steady(5)) > 9_990);
+        assert_eq!(spins(2, 100, steady(5)), 0);
+        assert_eq!(spins(1, 1, steady(5)), 0);
+        assert_eq!(spins(2, 1, steady(100)), 0);
+        assert!(spins(2, 1, steady(22)) < 25);
+        assert_eq!(spins(2, 1, [5, 5, 1000].into_iter().cycle().take(10_000)), 0);
     }
 }

@@ -57,7 +57,7 @@ impl Waiter {
             Select::SpinThenBlock if self.spin.is_worthwhile() && !skips_spin => {
                 let (now, found_work) = spin(cx, keys, deadline.min(now + SPIN_WINDOW))?;
                 if found_work || now < deadline {
-                    self.spin.record_spin(found_work);
+                    self.spin.record_spin(found_work, first_token(keys));
                 }
                 if found_work || now >= deadline {
                     Ok(now)
@@ -85,12 +85,16 @@ impl Waiter {
         };
         let result = cx.selector.wait(keys, wait);
         let (was_woken, woke) = (cx.announce_awake(), cx.clock.now());
-        self.spin.record_sleep(woke.since(now));
+        self.spin.record_sleep(woke.since(now), first_token(keys));
         let had_cause = keys.has_news() || was_woken || woke >= deadline || result.is_err();
         cx.check_wait(result)?;
         cx.record_return(had_cause);
         Ok(woke)
     }
+}
+
+fn first_token(keys: &ReadyKeys) -> Option<u64> {
+    keys.iter().next().map(|(token, _)| token)
 }
 
 #[inline]
