@@ -107,8 +107,8 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
         ChannelId::new(self.cx.id, self.key)
     }
 
-    /// Encodes a message into the output, which is sent at the end of the turn. A large write to an
-    /// empty queue is sent at once.
+    /// Encodes a message into the output, which is sent by the end of the turn. A large write to an
+    /// empty queue is sent at once, and so are a read's replies in a turn that serves many channels.
     ///
     /// # Errors
     ///

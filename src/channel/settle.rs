@@ -10,6 +10,9 @@ use crate::sys::{Interest, Ready, Selector};
 use crate::table::Key;
 use crate::{Context, Event};
 
+/// How many channels may wait for the turn's end before the next ones reply as they are read.
+const CACHED_SOCKETS: usize = 64;
+
 impl<S> Context<S> {
     #[inline(always)]
     pub(super) fn stream_ready(&mut self, state: &mut S, key: Key, ready: Ready) {
@@ -26,12 +29,25 @@ impl<S> Context<S> {
                 match ready.contains(Ready::READ) {
                     // New input must not overtake what the handler has yet to be told.
                     true if entry.conn.notices > 0 => entry.notify(Notice::Readable),
-                    true => self.read_channel(state, key, true),
+                    true => {
+                        self.read_channel(state, key, true);
+                        self.reply_early_in_a_long_turn(key);
+                    }
                     false => {}
                 }
             }
             Link::Connecting => self.continue_connect(key),
             Link::Ending | Link::Down => {}
+        }
+    }
+
+    /// By the turn's end the socket would have left the processor's cache, which costs up to a tenth.
+    #[inline(always)]
+    fn reply_early_in_a_long_turn(&mut self, key: Key) {
+        if self.channels().common.dirty.len() > CACHED_SOCKETS
+            && let Some(mut entry) = self.entry(key).filter(|entry| entry.has(Flags::DIRTY))
+        {
+            _ = entry.transmit();
         }
     }
 

@@ -75,7 +75,7 @@ impl<S> Context<S> {
     }
 
     /// Like [`execute`](Self::execute), but the task runs after the turn's other tasks, just before
-    /// output is flushed.
+    /// what is left of its output is flushed.
     #[track_caller]
     pub fn execute_tail<F>(&mut self, task: F) -> Result<(), Rejected<F>>
     where
