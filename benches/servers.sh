@@ -4,6 +4,9 @@
 # It needs Debian's redis-server, redis-tools, nginx-light and wrk.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+for tool in redis-server redis-benchmark nginx wrk; do
+    command -v "$tool" >/dev/null || { echo "servers.sh: $tool is not installed" >&2; exit 1; }
+done
 cargo build --quiet --release --example kv --example http
 work=$(mktemp -d)
 pids=()
