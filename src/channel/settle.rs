@@ -44,10 +44,10 @@ impl<S> Context<S> {
     /// By the turn's end the socket would have left the processor's cache, which costs up to a tenth.
     #[inline(always)]
     fn reply_early_in_a_long_turn(&mut self, key: Key) {
-        if self.channels().common.dirty.len() > CACHED_SOCKETS
-            && let Some(mut entry) = self.entry(key).filter(|entry| entry.has(Flags::DIRTY))
-        {
-            _ = entry.transmit();
+        let dirty = &mut self.channels().common.dirty;
+        if dirty.len() > CACHED_SOCKETS && dirty.back() == Some(&key) {
+            dirty.pop_back();
+            self.settle(key);
         }
     }
 
