@@ -4,7 +4,7 @@
 //! and a peer that wrote to another one drops the reply.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::AsRawFd;
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, c_int};
@@ -36,10 +36,10 @@ mod v4 {
     pub(super) const OPTION: libc::c_int = libc::IP_RECVDSTADDR;
 }
 
-/// Has the kernel report the address with each datagram, if `socket` is bound to a wildcard. Returns
-/// whether it is.
-pub(crate) fn report_if_wildcard(socket: &Socket) -> io::Result<bool> {
-    let (level, option) = match socket.local_addr()?.as_socket().map(|bound| bound.ip()) {
+/// Has the kernel report the address with each datagram, if `socket` is `bound` to a wildcard.
+/// Returns whether it is.
+pub(crate) fn report_if_wildcard(socket: &Socket, bound: Option<SocketAddr>) -> io::Result<bool> {
+    let (level, option) = match bound.map(|bound| bound.ip()) {
         Some(IpAddr::V4(ip)) if ip.is_unspecified() => (IPPROTO_IP, v4::OPTION),
         Some(IpAddr::V6(ip)) if ip.to_canonical().is_unspecified() => {
             (IPPROTO_IPV6, libc::IPV6_RECVPKTINFO)

@@ -164,17 +164,16 @@ impl<S> Shared<S> {
     pub(super) fn offer_until_room(&self, task: Task<S>, due: Time) -> Result<(), Refused<S>> {
         // Taking each slot as it is freed would fight the loop for every cache line.
         spin_while(SPIN_WINDOW, || true);
-        let mut task = match self.offer(task, due) {
-            Err(Refused::Full(back)) => Some(back),
-            answer => return answer,
-        };
-        self.room.wait_for(|| match self.offer(task.take()?, due) {
+        let mut task = Some(task);
+        let mut attempt = || match self.offer(task.take()?, due) {
             Err(Refused::Full(back)) => {
                 task = Some(back);
                 None
             }
             answer => Some(answer),
-        })
+        };
+        // The first attempt is made without the room's lock.
+        attempt().unwrap_or_else(|| self.room.wait_for(attempt))
     }
 
     /// Queues one of the library's own messages.

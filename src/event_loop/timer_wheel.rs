@@ -9,7 +9,7 @@ use super::clock::Time;
 const TICK_BITS: u32 = 28;
 const TICKS: usize = 4096;
 
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Link {
     previous: u32,
     next: u32,

@@ -65,14 +65,15 @@ impl<S> Endpoint<S> {
         handler: Box<dyn DatagramHandler<S>>,
         handler_name: &'static str,
     ) -> io::Result<Endpoint<S>> {
-        let longest_send = match socket.local_addr().map(|address| address.domain()) {
-            Ok(Domain::IPV4) => 65_507,
-            Ok(Domain::IPV6) => 65_527,
+        let bound = socket.local_addr().describe("ask for local addresses")?;
+        let longest_send = match bound.domain() {
+            Domain::IPV4 => 65_507,
+            Domain::IPV6 => 65_527,
             _ => usize::MAX,
         };
         Ok(Endpoint {
             queue: SendQueue::new(&socket),
-            is_wildcard: local_ip::report_if_wildcard(&socket)
+            is_wildcard: local_ip::report_if_wildcard(&socket, bound.as_socket())
                 .describe("ask for local addresses")?,
             socket,
             file,
