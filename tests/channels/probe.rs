@@ -300,10 +300,6 @@ pub const fn secs(seconds: u64) -> Duration {
 pub const MIB: usize = 1 << 20;
 pub const ANY_PORT: &str = "127.0.0.1:0";
 
-pub fn address_of(listener: &Listener) -> SocketAddr {
-    listener.local_address().socket_addr().unwrap()
-}
-
 /// An accepted socket and its client, whose reads and writes fail instead of hanging.
 pub fn tcp_pair() -> (TcpStream, TcpStream) {
     let listener = TcpListener::bind(ANY_PORT).unwrap();

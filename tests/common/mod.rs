@@ -9,7 +9,7 @@ use std::sync::{Mutex, Once};
 use std::time::{Duration, Instant};
 
 use netloop::codec::Raw;
-use netloop::{Channel, EventLoopGroup, Handler, LoopHandle, Promise, Server};
+use netloop::{Channel, EventLoopGroup, Handler, Listener, LoopHandle, Promise, Server};
 
 /// How long anything that should happen may take, even on a loaded machine.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -58,12 +58,12 @@ impl<S: 'static> Handler<S> for Echo {
     }
 }
 
+pub fn address_of(listener: &Listener) -> SocketAddr {
+    listener.local_address().socket_addr().unwrap()
+}
+
 pub fn serve_echo<S>(server: Server<S>) -> SocketAddr {
-    resolve(server.bind("127.0.0.1:0", |_| (Raw, Echo)))
-        .unwrap()
-        .local_address()
-        .socket_addr()
-        .unwrap()
+    address_of(&resolve(server.bind("127.0.0.1:0", |_| (Raw, Echo))).unwrap())
 }
 
 /// A blocking client whose reads and writes fail instead of hanging.

@@ -62,7 +62,7 @@ impl Scene {
             let make = move |_: &_| (codec(), Responder(reasons.clone(), std::marker::PhantomData));
             let listener =
                 resolve(configure(Server::new(&group)).bind("127.0.0.1:0", make)).unwrap();
-            let address = listener.local_address().socket_addr().unwrap();
+            let address = address_of(&listener);
             let good_client = connect(serve_echo(Server::new(&group)));
             assert_echoes(&good_client, b"before");
             let descriptors = open_fds();

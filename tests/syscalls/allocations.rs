@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use netloop::codec::{Lines, Raw};
 use netloop::{Channel, ChannelOptions, EventLoop, Handler, Server};
 
-use crate::common::{Echo, PATIENCE, connect, in_own_process, ms};
+use crate::common::{Echo, PATIENCE, address_of, connect, in_own_process, ms};
 
 thread_local! {
     static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
@@ -57,13 +57,7 @@ fn listen<H: Handler>(
     make: fn() -> (H::Codec, H),
 ) -> SocketAddr {
     let server = Server::new(event_loop.loop_handle()).options(options);
-    server
-        .bind("127.0.0.1:0", move |_| make())
-        .wait()
-        .unwrap()
-        .local_address()
-        .socket_addr()
-        .unwrap()
+    address_of(&server.bind("127.0.0.1:0", move |_| make()).wait().unwrap())
 }
 
 fn nonblocking_client(address: SocketAddr) -> TcpStream {

@@ -10,7 +10,7 @@ use netloop::codec::Raw;
 use netloop::{Channel, CloseReason, Context, EventLoopGroup, Handler, Server, Threads};
 use nix::errno::Errno;
 
-use crate::common::{PATIENCE, in_own_process, ms, open_fds, resolve, wait_until};
+use crate::common::{PATIENCE, address_of, in_own_process, ms, open_fds, resolve, wait_until};
 use crate::observer::{Fault, Observer};
 
 pub const ALWAYS: std::ops::Range<usize> = 0..usize::MAX;
@@ -82,7 +82,7 @@ impl Rig {
     ) -> SocketAddr {
         let probe = Probe(reply, self.closes.clone());
         let bound = Server::new(&self.group).bind("127.0.0.1:0", move |_| (Raw, probe.clone()));
-        let address = resolve(bound).unwrap().local_address().socket_addr().unwrap();
+        let address = address_of(&resolve(bound).unwrap());
         // The listener is registered by a message, and that must not meet the test's faults.
         self.on_loop(|_| ());
         self.on_loop(|_| ());

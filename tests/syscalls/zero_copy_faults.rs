@@ -9,7 +9,7 @@ use netloop::codec::Raw;
 use netloop::{Channel, CloseReason, Handler, Server};
 use nix::errno::Errno::*;
 
-use crate::common::{connect, group_of, random_bytes, resolve, serve_echo};
+use crate::common::{address_of, connect, group_of, random_bytes, resolve, serve_echo};
 use crate::observer::Fault::{Fail, Short};
 use crate::rig::*;
 
@@ -96,7 +96,7 @@ fn serve_relay(rig: &Rig, to: SocketAddr) -> SocketAddr {
     let probe = Probe(ECHO, rig.closes.clone());
     let bound =
         Server::new(&rig.group).bind("127.0.0.1:0", move |_| (Raw, Relay(to, probe.clone())));
-    resolve(bound).unwrap().local_address().socket_addr().unwrap()
+    address_of(&resolve(bound).unwrap())
 }
 
 #[test]

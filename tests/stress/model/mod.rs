@@ -26,7 +26,9 @@ use self::connection::Connection;
 use self::pipeline::{Pieces, Transparent};
 use self::subject::{Command, Subject};
 use self::work::Work;
-use crate::common::{PATIENCE, assert_goes_quiet, in_own_process, open_fds, resolve, wait_until};
+use crate::common::{
+    PATIENCE, address_of, assert_goes_quiet, in_own_process, open_fds, resolve, wait_until,
+};
 use crate::setting;
 use crate::tape::Tape;
 
@@ -118,11 +120,7 @@ impl Run {
             }
             _ => {
                 self.next_subject.send(parts).unwrap();
-                Some(
-                    TcpStream::connect(self.listener.local_address().socket_addr().unwrap())
-                        .unwrap()
-                        .into(),
-                )
+                Some(TcpStream::connect(address_of(&self.listener)).unwrap().into())
             }
         };
         // This fails on a Unix socket, which has no delay to turn off.

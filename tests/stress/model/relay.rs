@@ -8,7 +8,7 @@ use netloop::codec::Raw;
 use netloop::{Channel, ChannelOptions, Handler, Server};
 
 use super::faults;
-use crate::common::{Echo, connect, group_of, resolve, serve_echo, wait_until};
+use crate::common::{Echo, address_of, connect, group_of, resolve, serve_echo, wait_until};
 use crate::tape::Tape;
 
 struct Front(SocketAddr, ChannelOptions);
@@ -37,7 +37,7 @@ fn a_relay_passes_every_byte_and_then_the_end() {
         let echo = serve_echo(server.clone());
         let front =
             resolve(server.bind("127.0.0.1:0", move |_| (Raw, Front(echo, options.clone()))));
-        let peer = connect(front.unwrap().local_address().socket_addr().unwrap());
+        let peer = connect(address_of(&front.unwrap()));
         let mut tape = Tape::new(&mut rng);
         let mut expected = tape;
         thread::scope(|scope| {

@@ -17,7 +17,9 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::time::ClockId;
 
 use self::client::{BATCH, ClientProcess};
-use crate::common::{assert_goes_quiet, group_of, in_own_process, ms, resolve, wait_until};
+use crate::common::{
+    address_of, assert_goes_quiet, group_of, in_own_process, ms, resolve, wait_until,
+};
 use crate::gauges::{heap, take_peak};
 use crate::model::work::Work;
 use crate::setting;
@@ -126,9 +128,7 @@ impl Soak {
         let group = group_of(2);
         let options = ChannelOptions::new().send_buffer(SOCKET_BUFFER).idle_timeout(ms(3_600_000));
         let bound = Server::new(&group).options(options).bind("127.0.0.1:0", |_| (Raw, Counted));
-        let client = ClientProcess::start(
-            resolve(bound).unwrap().local_address().socket_addr().unwrap().port(),
-        );
+        let client = ClientProcess::start(address_of(&resolve(bound).unwrap()).port());
         let soak = Soak {
             client,
             group,
