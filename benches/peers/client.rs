@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use socket2::{SockAddr, Socket, Type};
 
 use crate::Result;
-use crate::measure::{micros, quantile, repeat, window};
+use crate::measure::{in_slices, micros, quantile, repeat, report, slice};
 use crate::process::{Server, Side};
 
 pub const DATAGRAM_BYTES: usize = 1200;
@@ -224,121 +224,177 @@ pub struct Cost {
     pub server_cpu: f64,
 }
 
-/// Warms up and then measures `work`, which runs for about the time given and counts its units.
-fn cost(server: &Server, mut work: impl FnMut(Duration) -> Result<f64>) -> Result<Cost> {
-    work(window() / 5)?;
+/// Makes a figure of a cost.
+pub trait Unit: Fn(Cost) -> f64 {}
+
+impl<F: Fn(Cost) -> f64> Unit for F {}
+
+pub fn cpu_nanos(cost: Cost) -> f64 {
+    cost.server_cpu * 1e3
+}
+
+/// Measures `work`, which counts its units.
+fn cost(server: &Server, work: impl FnOnce() -> Result<f64>) -> Result<Cost> {
     let (cpu, start) = (server.cpu()?, Instant::now());
-    let units = work(window())?;
+    let units = work()?;
     let elapsed = micros(start.elapsed()) / units;
     Ok(Cost { elapsed, server_cpu: micros(server.cpu()? - cpu) / units })
 }
 
+/// Gives the cost of `work`, which runs for about the time given and counts its units.
+fn costs(
+    server: &Server,
+    unit: impl Unit,
+    mut work: impl FnMut(Duration) -> Result<f64>,
+) -> Result {
+    in_slices(|span| cost(server, || work(span)).map(&unit))
+}
+
+/// Connections that send at a steady rate.
+struct Paced<'a> {
+    run: Run<'a>,
+    free: VecDeque<Link>,
+}
+
+impl<'a> Paced<'a> {
+    fn new(load: Load, server: &'a Server) -> Result<Paced<'a>> {
+        let mut run = Run::new(load, server);
+        Ok(Paced { free: run.open(load.connections)?.into(), run })
+    }
+
+    /// Sends `rate` requests a second. Returns their latencies in microseconds, counted from when
+    /// each should have been sent.
+    fn send(&mut self, rate: f64, span: Duration) -> Result<Vec<f64>> {
+        let Paced { run, free } = self;
+        let mut latencies = Vec::with_capacity((rate * span.as_secs_f64()) as usize + 1);
+        let (mut busy, gap) = (VecDeque::new(), Duration::from_secs_f64(1.0 / rate));
+        let mut due = Instant::now();
+        let end = due + span;
+        while due < end || !busy.is_empty() {
+            if due < end
+                && due <= Instant::now()
+                && let Some(mut link) = free.pop_front()
+            {
+                run.begin(&mut link)?;
+                busy.push_back((link, due));
+                due += gap;
+            }
+            if let Some((link, due)) = busy.front_mut()
+                && link.advance(&mut run.buffer)?
+            {
+                latencies.push(micros(due.elapsed()));
+                free.extend(busy.pop_front().map(|(link, _)| link));
+            }
+        }
+        Ok(latencies)
+    }
+
+    /// Returns the most requests a second that it can get through, just now.
+    fn capacity(&mut self) -> Result<f64> {
+        const BEYOND_REACH: f64 = 400_000.0;
+        let start = Instant::now();
+        Ok(self.send(BEYOND_REACH, slice() / 3)?.len() as f64 / start.elapsed().as_secs_f64())
+    }
+}
+
+/// A tail needs many samples, so its slices are this many times as long.
+const TAIL_SLICE: u32 = 5;
+
 impl Load {
-    /// Goes as fast as the server lets it. The unit is a frame.
-    pub fn saturate(self, server: &Server) -> Result<Cost> {
+    /// Goes as fast as the server lets it. The cost is of a frame.
+    pub fn saturate(self, server: &Server, unit: impl Unit) -> Result {
         if self.shares_cores {
             server.pin(Side::Both).and(Side::Both.pin())?;
         }
         let mut run = Run::new(self, server);
         let (_idle, mut links) = (run.open(self.idle)?, run.open(self.connections)?);
-        cost(server, |span| {
+        costs(server, unit, |span| {
             let sweeps = repeat(span, || run.sweep(&mut links))?;
             run.finish(&mut links)?;
             Ok(sweeps * (self.connections * self.frames) as f64)
         })
     }
 
-    /// Connects, makes one exchange and closes, over and over. The unit is a connection.
-    pub fn reconnect(self, server: &Server) -> Result<Cost> {
+    /// Connects, makes one exchange and closes, over and over. Gives the server's CPU time for that.
+    pub fn reconnect(self, server: &Server) -> Result {
         let mut run = Run { resets: false, ..Run::new(self, server) };
-        cost(server, |span| {
+        let work = |span| {
             Ok(repeat(span, || run.open(self.connections).map(drop))? * self.connections as f64)
+        };
+        costs(server, |cost| cost.server_cpu, work)
+    }
+
+    /// Sends `rate` requests a second, and gives the server's CPU time for each.
+    pub fn pace(self, server: &Server, rate: u32) -> Result {
+        let mut paced = Paced::new(self, server)?;
+        let work = |span| Ok(paced.send(rate.into(), 2 * span)?.len() as f64);
+        costs(server, |cost| cost.server_cpu, work)
+    }
+
+    /// Gives a quantile of the latencies at `rate` requests a second.
+    pub fn tail_at_rate(self, server: &Server, rate: u32, share: f64) -> Result {
+        let mut paced = Paced::new(self, server)?;
+        in_slices(|span| Ok(quantile(&mut paced.send(rate.into(), TAIL_SLICE * span)?, share)))
+    }
+
+    /// The same, at a share of what raw epoll carries just before each slice. That is the same
+    /// yardstick for every contender.
+    pub fn tail_at_load(self, server: &Server, percent: u32, share: f64) -> Result {
+        let floor = Server::start(["--serve", "echo", "100 x 64 B", "epoll"])?;
+        let (mut yardstick, mut paced) = (Paced::new(self, &floor)?, Paced::new(self, server)?);
+        in_slices(|span| {
+            let rate = yardstick.capacity()? * f64::from(percent) / 100.0;
+            Ok(quantile(&mut paced.send(rate, TAIL_SLICE * span)?, share))
         })
     }
 
-    /// Sends `rate` requests a second. Also returns a quantile of their latencies in microseconds,
-    /// counted from when each should have been sent.
-    pub fn pace(self, server: &Server, rate: u32, share: f64) -> Result<(Cost, f64)> {
-        let (mut run, gap) = (Run::new(self, server), Duration::from_secs(1) / rate);
-        let mut free = VecDeque::from(run.open(self.connections)?);
-        let (mut busy, mut latencies) = (VecDeque::new(), Vec::with_capacity(rate as usize));
-        let cost = cost(server, |span| {
-            latencies.clear();
-            let mut due = Instant::now();
-            // A tail needs many samples.
-            let end = due + if share > 0.9 { 6 * span } else { span };
-            while due < end || !busy.is_empty() {
-                if due < end
-                    && due <= Instant::now()
-                    && let Some(mut link) = free.pop_front()
-                {
-                    run.begin(&mut link)?;
-                    busy.push_back((link, due));
-                    due += gap;
-                }
-                if let Some((link, due)) = busy.front_mut()
-                    && link.advance(&mut run.buffer)?
-                {
-                    latencies.push(micros(due.elapsed()));
-                    free.extend(busy.pop_front().map(|(link, _)| link));
-                }
-            }
-            Ok(latencies.len() as f64)
-        })?;
-        Ok((cost, quantile(&mut latencies, share)))
-    }
-
-    /// Returns the most requests a second that [`pace`](Self::pace) gets through raw epoll, just now.
-    /// That is the same yardstick for every contender.
-    pub fn capacity(self) -> Result<u32> {
-        const BEYOND_REACH: u32 = 400_000;
-        let floor = Server::start(["--serve", "echo", "100 x 64 B", "epoll"])?;
-        Ok((1e6 / self.pace(&floor, BEYOND_REACH, 0.5)?.0.elapsed) as u32)
-    }
-
-    /// Returns the 99th percentile of one connection's round trips in microseconds, while another
+    /// Gives the 99th percentile of one connection's round trips in microseconds, while another
     /// sends all it can.
-    pub fn beside_flood(self, server: &Server) -> Result<f64> {
+    pub fn beside_flood(self, server: &Server) -> Result {
         let (mut run, mut flood) = (
             Run::new(self, server),
             Run::new(Load { piece: 64 << 10, ..load(1, 4 << 20) }, server),
         );
-        let (mut quiet, mut loud, mut latencies) = (run.connect()?, flood.connect()?, Vec::new());
-        repeat(4 * window(), || {
-            let start = Instant::now();
-            run.begin(&mut quiet)?;
-            while !quiet.advance(&mut run.buffer)? {
-                if loud.advance(&mut flood.buffer)? {
-                    flood.begin(&mut loud)?;
+        let (mut quiet, mut loud) = (run.connect()?, flood.connect()?);
+        in_slices(|span| {
+            let mut latencies = Vec::new();
+            repeat(TAIL_SLICE * span, || {
+                let start = Instant::now();
+                run.begin(&mut quiet)?;
+                while !quiet.advance(&mut run.buffer)? {
+                    if loud.advance(&mut flood.buffer)? {
+                        flood.begin(&mut loud)?;
+                    }
                 }
-            }
-            latencies.push(micros(start.elapsed()));
-            Ok(())
-        })?;
-        Ok(quantile(&mut latencies, 0.99))
+                latencies.push(micros(start.elapsed()));
+                Ok(())
+            })?;
+            Ok(quantile(&mut latencies, 0.99))
+        })
     }
 
-    /// Returns the microseconds of CPU that the server uses in a second of silence.
-    pub fn rest(self, server: &Server) -> Result<f64> {
-        let _links = Run::new(self, server).open(self.connections)?;
-        let sleep = |span: Duration| {
+    /// Gives the microseconds of CPU that the server uses in a second of silence.
+    pub fn rest(self, server: &Server) -> Result {
+        let (_links, span) = (Run::new(self, server).open(self.connections)?, 10 * slice());
+        let sleep = || {
             std::thread::sleep(span);
             Ok(span.as_secs_f64())
         };
-        Ok(cost(server, sleep)?.server_cpu)
+        sleep()?;
+        report(cost(server, sleep)?.server_cpu)
     }
 
-    /// Returns the bytes that each connection adds to the server, after one exchange.
-    pub fn memory(self, server: &Server) -> Result<f64> {
+    /// Gives the bytes that each connection adds to the server, after one exchange.
+    pub fn memory(self, server: &Server) -> Result {
         let mut run = Run::new(self, server);
         let (_first, before) = (run.open(1)?, server.memory()?);
         let _links = run.open(self.connections)?;
-        Ok((server.memory()? - before) / self.connections as f64)
+        report((server.memory()? - before) / self.connections as f64)
     }
 
     /// Has each of `senders` write a line, and every connection read them all, in any order. A
-    /// connection subscribes with an empty line, which is echoed. The unit is a line delivered.
-    pub fn fan_out(self, server: &Server, senders: usize) -> Result<Cost> {
+    /// connection subscribes with an empty line, which is echoed. The cost is of a line delivered.
+    pub fn fan_out(self, server: &Server, senders: usize) -> Result {
         let mut run = Run::new(Load { frames: senders, framing: Framing::Lines, ..self }, server);
         let mut senders = (0..senders).map(|_| run.connect()).collect::<Result<Vec<_>>>()?;
         let mut receivers = Vec::new();
@@ -365,12 +421,12 @@ impl Load {
             }
             Ok(())
         };
-        cost(server, |span| Ok(repeat(span, &mut round)? * deliveries))
+        costs(server, cpu_nanos, |span| Ok(repeat(span, &mut round)? * deliveries))
     }
 }
 
-/// Has each of `peers` ask for `burst` datagrams of the pattern. The unit is a datagram.
-pub fn datagrams(server: &Server, peers: usize, burst: u8) -> Result<Cost> {
+/// Has each of `peers` ask for `burst` datagrams of the pattern. The cost is of a datagram.
+pub fn datagrams(server: &Server, peers: usize, burst: u8) -> Result {
     let connect = |_| {
         let socket = UdpSocket::bind("127.0.0.1:0")?;
         socket.connect(&server.address).and(socket.set_nonblocking(true)).map(|()| socket)
@@ -392,5 +448,5 @@ pub fn datagrams(server: &Server, peers: usize, burst: u8) -> Result<Cost> {
         }
         Ok(())
     };
-    cost(server, |span| Ok(repeat(span, &mut round)? * peers as f64 * f64::from(burst)))
+    costs(server, cpu_nanos, |span| Ok(repeat(span, &mut round)? * peers as f64 * f64::from(burst)))
 }

@@ -1,30 +1,31 @@
 //! Runs the cases and prints the results.
 //!
-//! A trial is one contender on one case, in a fresh process. Every figure is a cost, so a ratio is
-//! the peer's figure over netloop's, and higher is better. It is taken within each round, where the
-//! machine has had the least time to drift, and the median of those is printed.
+//! A trial is one contender on one case, in a fresh process. In a round, the contenders' trials take
+//! turns to measure a short slice each, so that the machine has little time to drift between figures
+//! that are compared. Every figure is a cost, so a ratio is the peer's over netloop's, and higher is
+//! better. A round's ratio is the median of its slices', and the median of the rounds' is printed.
 
-use std::process::Stdio;
+use std::collections::VecDeque;
 
 use crate::Result;
-use crate::measure::{QUICK, quantile};
-use crate::process::{self, Server};
+use crate::measure::{bounds_of_median, quantile};
+use crate::process::{self, Server, Trial};
 
 const USAGE: &str = "\
 usage: cargo bench --bench peers -- [ROW...] [--tsv] [--quick] [--rounds=N] [--case=TEXT]
 
   ROW          run only these rows; `core` and `extra` name the two sets
-  --tsv        print row, case, ratio, target and the raw figures, with tabs between
+  --tsv        print row, case, ratio, target, bounds and raw figures, with tabs between
   --quick      one short round, which checks the bytes and measures nothing
   --rounds=N   run N rounds, and not 5
   --case=TEXT  run only the cases whose name contains TEXT
-  --trial ROW CASE CONTENDER  run one trial and print its figure, as for a profiler";
+  --trial ROW CASE CONTENDER  run one trial and print its figures, as for a profiler";
 
-type Client = Box<dyn Fn(&Server) -> Result<f64>>;
+type Client = Box<dyn Fn(&Server) -> Result>;
 
 struct Contender {
     name: &'static str,
-    run: Box<dyn Fn() -> Result<f64>>,
+    run: Box<dyn Fn() -> Result>,
 }
 
 /// One piece of work and those who do it, of whom the first is netloop.
@@ -37,19 +38,36 @@ pub struct Case {
     contenders: Vec<Contender>,
     /// The peers of whom the best counts, and the ratio to reach, if any.
     comparisons: Vec<(&'static [&'static str], Option<f64>)>,
+    takes_turns: bool,
+}
+
+/// Each contender's figures in one round.
+type Round = Vec<Vec<f64>>;
+
+fn median(figures: impl Iterator<Item = f64>) -> f64 {
+    quantile(&mut figures.collect::<Vec<_>>(), 0.5)
 }
 
 impl Case {
     pub fn new(row: &'static str, name: impl Into<String>, unit: &'static str) -> Case {
-        Case { row, name: name.into(), unit, client: None, contenders: vec![], comparisons: vec![] }
+        let (contenders, comparisons) = (Vec::new(), Vec::new());
+        Case {
+            row,
+            name: name.into(),
+            unit,
+            client: None,
+            contenders,
+            comparisons,
+            takes_turns: true,
+        }
     }
 
-    pub fn client(self, client: impl Fn(&Server) -> Result<f64> + 'static) -> Case {
+    pub fn client(self, client: impl Fn(&Server) -> Result + 'static) -> Case {
         Case { client: Some(Box::new(client)), ..self }
     }
 
     /// Adds a contender that measures itself.
-    pub fn run(mut self, name: &'static str, run: impl Fn() -> Result<f64> + 'static) -> Case {
+    pub fn run(mut self, name: &'static str, run: impl Fn() -> Result + 'static) -> Case {
         self.contenders.push(Contender { name, run: Box::new(run) });
         self
     }
@@ -64,60 +82,70 @@ impl Case {
         self
     }
 
-    /// Returns each contender's figures, one for each round.
-    fn measure(&self, rounds: usize, is_quick: bool) -> Result<Vec<Vec<f64>>> {
-        let mut figures = vec![Vec::new(); self.contenders.len()];
-        for round in 0..rounds {
-            for turn in 0..self.contenders.len() {
-                // Each round starts with another contender, so that none always follows the same.
-                let index = (round + turn) % self.contenders.len();
-                let name = self.contenders[index].name;
-                let mut trial = process::again(["--trial", self.row, &self.name, name])?;
-                let output = trial
-                    .envs(is_quick.then_some((QUICK, "1")))
-                    .stderr(Stdio::inherit())
-                    .output()?;
-                let figure = String::from_utf8(output.stdout)?.trim().parse();
-                figures[index].push(figure.map_err(|_| format!("{name}: {}", output.status))?);
+    /// Runs each trial to its end before the next: for a case in which one never sleeps.
+    pub fn one_by_one(self) -> Case {
+        Case { takes_turns: false, ..self }
+    }
+
+    /// Each round starts with another contender, so that none always follows the same.
+    fn run_round(&self, number: usize, is_quick: bool) -> Result<Round> {
+        let count = self.contenders.len();
+        let (mut figures, mut trials) = (vec![Vec::new(); count], VecDeque::new());
+        trials.extend((0..count).map(|turn| ((number + turn) % count, None)));
+        while let Some((index, trial)) = trials.pop_front() {
+            let args = ["--trial", self.row, &self.name, self.contenders[index].name];
+            let mut trial = trial.map_or_else(|| Trial::start(args, is_quick), Trial::resume)?;
+            let (figure, has_more) = trial.figure().map_err(|why| format!("{}: {why}", args[3]))?;
+            figures[index].push(figure);
+            match has_more {
+                true if self.takes_turns => trials.push_back((index, Some(trial))),
+                true => trials.push_front((index, Some(trial))),
+                false => {}
             }
-            eprint!(".");
         }
+        eprint!(".");
         Ok(figures)
     }
 
-    fn print(&self, figures: &[Vec<f64>], is_tsv: bool) {
-        let contenders = || self.contenders.iter().map(|contender| contender.name).zip(figures);
-        let describe = |(name, figures): (&str, &Vec<f64>)| {
-            let [low, median, high] = [0.0, 0.5, 1.0].map(|q| quantile(&mut figures.clone(), q));
+    fn print(&self, rounds: &[Round], is_tsv: bool) {
+        let contenders = || self.contenders.iter().map(|contender| contender.name).enumerate();
+        let describe = |(index, name): (usize, &str)| {
+            let figure = |round: &Round| median(round[index].iter().copied());
+            let figures = &mut Vec::from_iter(rounds.iter().map(figure));
+            let [low, median, high] = [0.0, 0.5, 1.0].map(|share| quantile(figures, share));
             let spread = if high > low { 50.0 * (high - low) / median } else { 0.0 };
             let digits = if median < 100.0 { 2 } else { 0 };
             format!("{name} {median:.digits$} ±{spread:.0}%")
         };
-        let ratio_of = |theirs: &[f64]| {
+        let compare = |(index, name): (usize, &'static str)| {
             let ratio =
                 |(theirs, ours): (&f64, &f64)| if theirs == ours { 1.0 } else { theirs / ours };
-            quantile(&mut theirs.iter().zip(&figures[0]).map(ratio).collect::<Vec<_>>(), 0.5)
+            let of_round = |round: &Round| median(round[index].iter().zip(&round[0]).map(ratio));
+            let ratios = &mut Vec::from_iter(rounds.iter().map(of_round));
+            (name, quantile(ratios, 0.5), bounds_of_median(ratios))
         };
-        let (Case { row, name, unit, .. }, raw) =
-            (self, Vec::from_iter(contenders().map(describe)));
+        let Case { row, name, unit, .. } = self;
+        let raw = Vec::from_iter(contenders().map(describe));
         for (index, &(peers, target)) in self.comparisons.iter().enumerate() {
-            let named = contenders().filter(|(name, _)| peers.contains(name));
-            let ratios = named.map(|(name, figures)| (name, ratio_of(figures)));
-            let (peer, ratio) = ratios.min_by(|a, b| a.1.total_cmp(&b.1)).expect("a known peer");
+            let ratios = contenders().filter(|(_, name)| peers.contains(name)).map(compare);
+            let (peer, ratio, [low, high]) =
+                ratios.min_by(|a, b| a.1.total_cmp(&b.1)).expect("a known peer");
             let goal = target.map_or("-".into(), |target| target.to_string());
             if is_tsv {
-                let peers = peers.join("/");
+                let (peers, raw) = (peers.join("/"), raw.join("\t"));
                 println!(
-                    "{row}\t{name} vs {peers}\t{ratio:.3}\t{goal}\t{unit}\t{}",
-                    raw.join("\t")
+                    "{row}\t{name} vs {peers}\t{ratio:.3}\t{goal}\t{low:.3}\t{high:.3}\t{unit}\t{raw}"
                 );
-            } else {
-                let verdict =
-                    if target.is_some_and(|target| ratio < target) { "short" } else { "" };
-                let raw =
-                    if index == 0 { format!("{unit}: {}", raw.join(", ")) } else { "".into() };
-                println!("{row:15}{name:27}{peer:13}{ratio:7.2}{goal:>7} {verdict:6}{raw}");
+                continue;
             }
+            let verdict = match target {
+                Some(target) if high < target => "short",
+                Some(target) if low < target => "tie",
+                _ => "",
+            };
+            let bounds = format!("{low:.2}-{high:.2}");
+            let raw = if index == 0 { format!("{unit}: {}", raw.join(", ")) } else { "".into() };
+            println!("{row:15}{name:27}{peer:13}{ratio:7.2}{bounds:>14}{goal:>7} {verdict:6}{raw}");
         }
     }
 }
@@ -127,12 +155,10 @@ fn play(cases: &[Case], is_server: bool, [row, name, who]: [&str; 3]) -> Result 
     let case = cases.iter().find(|c| c.row == row && c.name == name).ok_or("no such case")?;
     let contender = case.contenders.iter().find(|c| c.name == who).ok_or("no such contender")?;
     process::prepare()?;
-    let figure = match &case.client {
-        Some(client) if !is_server => client(&Server::start(["--serve", row, name, who])?)?,
-        _ => (contender.run)()?,
-    };
-    println!("{figure}");
-    Ok(())
+    match &case.client {
+        Some(client) if !is_server => client(&Server::start(["--serve", row, name, who])?),
+        _ => (contender.run)(),
+    }
 }
 
 /// Does what the command line says, with the core cases and the extra ones.
@@ -167,13 +193,15 @@ pub fn main([core, extra]: &[Vec<Case>; 2]) -> Result {
         return Ok(());
     }
     if !is_tsv {
-        println!("{:15}{:27}{:13}  ratio target       median and spread", "row", "case", "against");
+        let columns = "ratio        bounds target       median and spread";
+        println!("{:15}{:27}{:15}{columns}", "row", "case", "against");
     }
     let mut failures = 0;
     for (set, case) in cases().filter(|(_, case)| case.name.contains(text)) {
         if rows.is_empty() || rows.contains(&set) || rows.contains(&case.row) {
             eprint!("{} {} ", case.row, case.name);
-            let figures = case.measure(rounds, is_quick);
+            let figures: Result<Vec<_>> =
+                (0..rounds).map(|number| case.run_round(number, is_quick)).collect();
             let is_terminal = std::io::IsTerminal::is_terminal(&std::io::stderr());
             eprint!("{}", if is_terminal { "\r\x1b[K" } else { "\n" });
             match figures {

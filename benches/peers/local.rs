@@ -40,18 +40,19 @@ fn event_fds() -> Result<&'static [EventFd]> {
     Ok((0..BATCH).map(|_| EventFd::new()).collect::<nix::Result<Vec<_>>>()?.leak())
 }
 
-/// Returns the nanoseconds for each event. Both loops are edge-triggered, since mio has no other
+/// Gives the nanoseconds for each event. Both loops are edge-triggered, since mio has no other
 /// way, and raising the events is not timed.
-fn dispatch(fds: &[EventFd], mut handle_all: impl FnMut() -> Result) -> Result<f64> {
-    let micros = median_micros(|| {
+fn dispatch(fds: &[EventFd], mut handle_all: impl FnMut() -> Result) -> Result {
+    // A batch's microseconds are an event's nanoseconds.
+    const _: () = assert!(BATCH == 1000);
+    median_micros(|| {
         fds.iter().try_for_each(|fd| fd.write(1).map(drop))?;
         let start = Instant::now();
         handle_all().map(|()| start.elapsed())
-    })?;
-    Ok(micros * 1e3 / BATCH as f64)
+    })
 }
 
-pub fn netloop_dispatch() -> Result<f64> {
+pub fn netloop_dispatch() -> Result {
     let (mut event_loop, fds) = (pinned(EventLoop::new(0))?, event_fds()?);
     for fd in fds {
         let watched = event_loop.watch(fd, Interest::READ, Trigger::Edge, |_, _, _, count| {
@@ -63,7 +64,7 @@ pub fn netloop_dispatch() -> Result<f64> {
     dispatch(fds, || count_up(&mut event_loop, BATCH))
 }
 
-pub fn mio_dispatch() -> Result<f64> {
+pub fn mio_dispatch() -> Result {
     type Callback = Box<dyn FnMut(&mio::event::Event, &mut usize)>;
     let (mut poll, fds) = (pinned(mio::Poll::new())?, event_fds()?);
     let (mut events, mut handlers) =
@@ -83,7 +84,7 @@ pub fn mio_dispatch() -> Result<f64> {
     })
 }
 
-pub fn netloop_tasks() -> Result<f64> {
+pub fn netloop_tasks() -> Result {
     let mut event_loop = pinned(EventLoop::new(0))?;
     nanos_each(BATCH, || {
         for _ in 0..BATCH {
@@ -93,7 +94,7 @@ pub fn netloop_tasks() -> Result<f64> {
     })
 }
 
-pub fn tokio_tasks() -> Result<f64> {
+pub fn tokio_tasks() -> Result {
     let (runtime, set) = (pinned(runtime())?, LocalSet::new());
     let count: &Cell<usize> = Box::leak(Box::default());
     nanos_each(BATCH, || {
@@ -107,7 +108,7 @@ pub fn tokio_tasks() -> Result<f64> {
     })
 }
 
-pub fn netloop_lateness() -> Result<f64> {
+pub fn netloop_lateness() -> Result {
     let mut event_loop = pinned(EventLoop::new(None))?;
     median_micros(|| {
         let due = Instant::now() + TIMER_DELAY;
@@ -119,7 +120,7 @@ pub fn netloop_lateness() -> Result<f64> {
     })
 }
 
-pub fn tokio_lateness() -> Result<f64> {
+pub fn tokio_lateness() -> Result {
     let runtime = pinned(runtime())?;
     median_micros(|| {
         runtime.block_on(async {
@@ -130,7 +131,7 @@ pub fn tokio_lateness() -> Result<f64> {
     })
 }
 
-pub fn calloop_lateness() -> Result<f64> {
+pub fn calloop_lateness() -> Result {
     let mut event_loop = pinned(calloop::EventLoop::try_new())?;
     median_micros(|| {
         let (timer, mut late) = (calloop::timer::Timer::from_duration(TIMER_DELAY), None);
@@ -166,7 +167,7 @@ fn delays(shortest: Duration) -> impl FnMut() -> Duration {
 }
 
 /// The loop turns after each batch, so that work which is put off is counted too.
-pub fn netloop_churn(pending: usize, shortest: Duration, churn: Churn) -> Result<f64> {
+pub fn netloop_churn(pending: usize, shortest: Duration, churn: Churn) -> Result {
     let (mut event_loop, mut delay) = (pinned(EventLoop::new(()))?, delays(shortest));
     let mut timers: Vec<_> =
         (0..pending).map(|_| event_loop.schedule(delay(), |_, _| ())).collect();
@@ -187,7 +188,7 @@ pub fn netloop_churn(pending: usize, shortest: Duration, churn: Churn) -> Result
 }
 
 /// A timer is a bare `Sleep`, without a task, and a new one reuses the old one's memory.
-pub fn tokio_churn(pending: usize, shortest: Duration, churn: Churn) -> Result<f64> {
+pub fn tokio_churn(pending: usize, shortest: Duration, churn: Churn) -> Result {
     let (runtime, mut delay) = (pinned(runtime())?, delays(shortest));
     let (_entered, cx) = (runtime.enter(), &mut std::task::Context::from_waker(Waker::noop()));
     let mut timers: Vec<_> = (0..pending).map(|_| Box::pin(tokio::time::sleep(delay()))).collect();
@@ -211,7 +212,7 @@ pub fn tokio_churn(pending: usize, shortest: Duration, churn: Churn) -> Result<f
 }
 
 /// Nothing is pinned, for the pool's threads would inherit the core.
-pub fn netloop_offload(at_once: usize) -> Result<f64> {
+pub fn netloop_offload(at_once: usize) -> Result {
     let mut event_loop = EventLoop::new(0)?;
     nanos_each(at_once, || {
         for _ in 0..at_once {
@@ -221,7 +222,7 @@ pub fn netloop_offload(at_once: usize) -> Result<f64> {
     })
 }
 
-pub fn tokio_offload(at_once: usize) -> Result<f64> {
+pub fn tokio_offload(at_once: usize) -> Result {
     let (runtime, mut jobs) = (runtime()?, Vec::new());
     nanos_each(at_once, || {
         runtime.block_on(async {
@@ -235,7 +236,7 @@ pub fn tokio_offload(at_once: usize) -> Result<f64> {
 }
 
 /// Starts four loops, runs four tasks, and stops.
-pub fn netloop_group() -> Result<f64> {
+pub fn netloop_group() -> Result {
     median_micros(|| {
         let (start, group) = (Instant::now(), EventLoopGroup::builder().threads(4).build()?);
         group.submit_to_all(|_, _| ()).into_iter().try_for_each(|task| task.wait())?;
@@ -244,7 +245,7 @@ pub fn netloop_group() -> Result<f64> {
     })
 }
 
-pub fn tokio_group() -> Result<f64> {
+pub fn tokio_group() -> Result {
     median_micros(|| {
         let start = Instant::now();
         let runtime =
@@ -259,7 +260,7 @@ pub fn tokio_group() -> Result<f64> {
 }
 
 /// Four runtimes of one thread, which like a group have a selector each.
-pub fn tokio_runtimes() -> Result<f64> {
+pub fn tokio_runtimes() -> Result {
     median_micros(|| {
         let (start, mut running) = (Instant::now(), Vec::new());
         for _ in 0..4 {
@@ -278,14 +279,14 @@ pub fn tokio_runtimes() -> Result<f64> {
 
 const CONNECTS_AT_ONCE: usize = 32;
 
-/// Returns the nanoseconds to connect to another process, exchange a byte and close.
-fn connects(mut batch: impl FnMut(std::net::SocketAddr) -> Result) -> Result<f64> {
+/// Gives the nanoseconds to connect to another process, exchange a byte and close.
+fn connects(mut batch: impl FnMut(std::net::SocketAddr) -> Result) -> Result {
     let server = Server::start(["--serve", "ping-pong", "64 B", "tuned mio"])?;
     let address = server.address.parse()?;
     nanos_each(CONNECTS_AT_ONCE, || batch(address))
 }
 
-pub fn netloop_connects() -> Result<f64> {
+pub fn netloop_connects() -> Result {
     struct Visit;
 
     impl Handler<usize> for Visit {
@@ -316,7 +317,7 @@ pub fn netloop_connects() -> Result<f64> {
     })
 }
 
-pub fn tokio_connects() -> Result<f64> {
+pub fn tokio_connects() -> Result {
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
     let runtime = runtime()?;
     connects(|address| {

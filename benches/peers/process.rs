@@ -1,8 +1,8 @@
 //! Child processes, their cores, their CPU time and their memory.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Lines, Write};
 use std::net::TcpListener;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::LazyLock;
 use std::time::Duration;
 use std::{env, fs, thread};
@@ -13,6 +13,7 @@ use nix::sys::{prctl, signal::Signal};
 use nix::unistd::{Pid, alarm};
 
 use crate::Result;
+use crate::measure::{MORE, QUICK, TAKES_TURNS};
 
 /// The environment variable that tells a relay where to connect.
 pub const UPSTREAM: &str = "NETLOOP_BENCH_UPSTREAM";
@@ -27,7 +28,7 @@ static CORES: LazyLock<Vec<usize>> = LazyLock::new(|| {
 });
 
 /// Returns a command that runs this program again.
-pub fn again(args: [&str; 4]) -> Result<Command> {
+fn again(args: [&str; 4]) -> Result<Command> {
     let mut command = Command::new(env::current_exe()?);
     command.args(args);
     Ok(command)
@@ -71,6 +72,47 @@ impl Side {
             Side::Both => set.set(CORES[0]).and(set.set(CORES[last]))?,
         }
         Ok(sched_setaffinity(Pid::from_raw(id), &set)?)
+    }
+}
+
+/// A trial, as the harness sees it. It ends with its last figure, or when this is dropped.
+pub struct Trial {
+    child: Child,
+    lines: Lines<BufReader<ChildStdout>>,
+}
+
+impl Trial {
+    pub fn start(args: [&str; 4], is_quick: bool) -> Result<Trial> {
+        let mut command = again(args)?;
+        command.env(TAKES_TURNS, "1").envs(is_quick.then_some((QUICK, "1")));
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let lines = BufReader::new(child.stdout.take().ok_or("no pipe")?).lines();
+        Ok(Trial { child, lines })
+    }
+
+    /// Has it measure its next slice.
+    pub fn resume(mut self) -> Result<Trial> {
+        self.child.stdin.as_mut().ok_or("no pipe")?.write_all(b"\n")?;
+        Ok(self)
+    }
+
+    /// Waits for its next figure, and also returns whether there are more.
+    pub fn figure(&mut self) -> Result<(f64, bool)> {
+        let line = self.lines.next().transpose()?.unwrap_or_default();
+        if let Some(figure) = line.strip_suffix(MORE) {
+            return Ok((figure.parse()?, true));
+        }
+        match self.child.wait()? {
+            status if status.success() => Ok((line.parse()?, false)),
+            status => Err(status.to_string().into()),
+        }
+    }
+}
+
+impl Drop for Trial {
+    fn drop(&mut self) {
+        // This closes its input first.
+        _ = self.child.wait();
     }
 }
 

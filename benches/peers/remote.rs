@@ -10,7 +10,7 @@ use crossbeam_queue::SegQueue;
 use crossbeam_utils::CachePadded;
 
 use crate::Result;
-use crate::measure::{median_micros, micros, nanos_each, quantile, repeat, window};
+use crate::measure::{in_slices, median_micros, micros, nanos_each, quantile, repeat};
 use crate::process::Side;
 use crate::servers::{netloop::one_loop, tokio::runtime};
 
@@ -155,10 +155,10 @@ impl Remote for Calloop {
     }
 }
 
-/// Returns the nanoseconds for each closure of `WORDS` words, until the last has run.
-pub fn tasks<L: Remote, const WORDS: usize>(producers: usize) -> Result<f64> {
+/// Gives the nanoseconds for each closure of `WORDS` words, until the last has run.
+pub fn tasks<L: Remote, const WORDS: usize>(producers: usize) -> Result {
     let remote = L::start()?;
-    let flood = |span| -> Result<f64> {
+    in_slices(|span| {
         let produce = move |index| {
             Side::Client(index).pin()?;
             repeat(span, || {
@@ -176,16 +176,15 @@ pub fn tasks<L: Remote, const WORDS: usize>(producers: usize) -> Result<f64> {
         let sum = remote.ask(|tally| std::mem::take(&mut tally.count))?;
         assert_eq!(sum, count as u64 * WORDS as u64, "every task runs once");
         Ok(start.elapsed().as_nanos() as f64 / count)
-    };
-    flood(window() / 5).and_then(|_| flood(window()))
+    })
 }
 
-/// Returns the median microseconds from queueing a task to its start. The 5 µs between tasks count
+/// Gives the median microseconds from queueing a task to its start. The 5 µs between tasks count
 /// from the last one's queueing, or, if the producer `waits`, from its end.
-pub fn hand_off<L: Remote>(waits: bool) -> Result<f64> {
+pub fn hand_off<L: Remote>(waits: bool) -> Result {
     static HAS_RUN: CachePadded<AtomicBool> = CachePadded::new(AtomicBool::new(false));
     let (remote, mut last) = (L::start()?, Instant::now());
-    repeat(window(), || {
+    let mut post = || {
         while last.elapsed() < Duration::from_micros(5) {}
         last = Instant::now();
         remote.post(move |tally| {
@@ -200,12 +199,15 @@ pub fn hand_off<L: Remote>(waits: bool) -> Result<f64> {
             last = Instant::now();
         }
         Ok(())
-    })?;
-    remote.ask(|tally| quantile(&mut tally.latencies, 0.5))
+    };
+    in_slices(|span| {
+        repeat(span, &mut post)?;
+        remote.ask(|tally| quantile(&mut tally.latencies.drain(..).collect::<Vec<_>>(), 0.5))
+    })
 }
 
-/// Returns the median microseconds to run a task and get its result.
-pub fn submit<L: Remote>() -> Result<f64> {
+/// Gives the median microseconds to run a task and get its result.
+pub fn submit<L: Remote>() -> Result {
     let remote = L::start()?;
     median_micros(|| {
         let start = Instant::now();
@@ -214,8 +216,8 @@ pub fn submit<L: Remote>() -> Result<f64> {
     })
 }
 
-/// Returns the nanoseconds for each hop of a message that two loops pass to and fro.
-pub fn loop_to_loop<L: Remote>() -> Result<f64> {
+/// Gives the nanoseconds for each hop of a message that two loops pass to and fro.
+pub fn loop_to_loop<L: Remote>() -> Result {
     fn hop<L: Remote>(to: &'static L, from: &'static L, left: usize, done: mpsc::Sender<()>) {
         to.post(move |_| if left > 1 { hop(from, to, left - 1, done) } else { _ = done.send(()) });
     }
@@ -229,8 +231,8 @@ pub fn loop_to_loop<L: Remote>() -> Result<f64> {
     })
 }
 
-/// Returns the nanoseconds to set a timer from another thread and cancel it.
-pub fn netloop_timers() -> Result<f64> {
+/// Gives the nanoseconds to set a timer from another thread and cancel it.
+pub fn netloop_timers() -> Result {
     let (remote, mut timers) = (Netloop::start()?, Vec::new());
     nanos_each(BATCH, || {
         timers.extend((0..BATCH).map(|_| remote.0.schedule(Duration::from_secs(60), |_, _| ())));
@@ -240,7 +242,7 @@ pub fn netloop_timers() -> Result<f64> {
     })
 }
 
-pub fn tokio_timers() -> Result<f64> {
+pub fn tokio_timers() -> Result {
     let (remote, mut timers) = (Tokio::start()?, Vec::new());
     let sleep = || async { tokio::time::sleep(Duration::from_secs(60)).await };
     // Spawned tasks run in order, so this one waits for those before it.

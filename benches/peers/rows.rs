@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use crate::client::{self, Framing, Load, Route, load};
+use ::netloop::Trigger::{Edge, Level};
+
+use crate::client::{self, Framing, Load, Route, cpu_nanos, load};
 use crate::harness::Case;
 use crate::local::{self, Churn};
 use crate::remote::{self, Calloop, Netloop, Tokio, TunedMio};
@@ -51,12 +53,12 @@ fn size(bytes: usize) -> String {
 }
 
 fn cpu_per_message(row: &'static str, name: impl Into<String>, load: Load) -> Case {
-    Case::new(row, name, "CPU ns/message").client(move |s| Ok(load.saturate(s)?.server_cpu * 1e3))
+    Case::new(row, name, "CPU ns/message").client(move |s| load.saturate(s, cpu_nanos))
 }
 
 fn cpu_per_gib(row: &'static str, name: &str, load: Load) -> Case {
     let per_gib = (KIB * MIB) as f64 / load.bytes as f64 / 1e3;
-    Case::new(row, name, "CPU ms/GiB").client(move |s| Ok(load.saturate(s)?.server_cpu * per_gib))
+    Case::new(row, name, "CPU ms/GiB").client(move |s| load.saturate(s, |c| c.server_cpu * per_gib))
 }
 
 fn with_mio(case: Case) -> Case {
@@ -69,16 +71,18 @@ fn with_echoes(case: Case, bytes: usize) -> Case {
 
 fn echoes(cases: &mut Vec<Case>) {
     let case = Case::new("ping-pong", "64 B", "µs/round trip");
-    let case = with_echoes(case.client(|s| Ok(load(1, 64).saturate(s)?.elapsed)), 64);
-    cases.push(case.server("spinning epoll", || floor::echo(true)).against(&["tuned mio"], 2.0));
+    let case = with_echoes(case.client(|s| load(1, 64).saturate(s, |cost| cost.elapsed)), 64);
+    let case = case.server("spinning epoll", || floor::echo(Edge, true)).one_by_one();
+    cases.push(case.against(&["tuned mio"], 2.0));
 
     for connections in [100, 5000] {
         for bytes in [64, KIB, 16 * KIB] {
             let name = format!("{connections} x {}", size(bytes));
             cases.push(
                 with_echoes(cpu_per_message("echo", name, load(connections, bytes)), bytes)
-                    .server("epoll", || floor::echo(false))
-                    .against(&["epoll"], 0.98)
+                    .server("epoll", || floor::echo(Level, false))
+                    .server("edge epoll", || floor::echo(Edge, false))
+                    .against(&["epoll", "edge epoll"], 0.98)
                     .against(&["mio", "tokio"], 1.0)
                     .against(&["tuned mio"], None),
             );
@@ -99,6 +103,7 @@ fn tasks_and_timers(cases: &mut Vec<Case>) {
         on_every_loop!(tasks("1 producer, 200 B"), None, tasks<25>(1)),
         on_every_loop!(hand_off("every 5 us"), 20.0, hand_off(false))
             .run("spinning mio", || remote::hand_off::<TunedMio<true>>(false))
+            .one_by_one()
             .against(&["spinning mio"], None),
         on_every_loop!(hand_off("after 5 us idle"), None, hand_off(true)),
         Case::new("local-tasks", "1000 at once", "ns/task")
@@ -149,9 +154,7 @@ fn footprint(cases: &mut Vec<Case>) {
     let light = |case: Case| with_mio(case.server("netloop", netloop::echo)).against(&["mio"], 0.9);
     for (peers, rate) in [(10, 1000), (10, 10_000), (100, 80_000)] {
         let case = Case::new("cpu-light", format!("{rate} a second"), "CPU µs/request");
-        cases.push(light(
-            case.client(move |s| Ok(load(peers, 64).pace(s, rate, 0.5)?.0.server_cpu)),
-        ));
+        cases.push(light(case.client(move |s| load(peers, 64).pace(s, rate))));
     }
     cases.push(light(Case::new("cpu-light", "idle", "CPU µs/s").client(|s| load(10, 64).rest(s))));
 
@@ -159,7 +162,7 @@ fn footprint(cases: &mut Vec<Case>) {
         let shared = Load { shares_cores: true, ..load(connections, 64) };
         cases.push(
             Case::new("oversubscribed", format!("{connections} x 64 B"), "µs/message")
-                .client(move |s| Ok(shared.saturate(s)?.elapsed))
+                .client(move |s| shared.saturate(s, |cost| cost.elapsed))
                 .server("netloop", || netloop::four_loops(true))
                 .server("no spinning", || netloop::four_loops(false))
                 .against(&["no spinning"], 0.95),
@@ -174,7 +177,7 @@ fn pipelined(bytes: usize, framing: Framing) -> Load {
 fn services(cases: &mut Vec<Case>) {
     let accept = |name| {
         Case::new("accept", name, "CPU µs/connection")
-            .client(|s| Ok(load(32, 64).reconnect(s)?.server_cpu))
+            .client(|s| load(32, 64).reconnect(s))
             .against(&["mio"], 1.0)
     };
     cases.extend([
@@ -190,7 +193,7 @@ fn services(cases: &mut Vec<Case>) {
             .against(&["mio"], 6.0)
             .against(&["tuned mio"], 1.0),
         Case::new("fan-out", "10 to 1000", "CPU ns/delivery")
-            .client(|s| Ok(load(1000, 64).fan_out(s, 10)?.server_cpu * 1e3))
+            .client(|s| load(1000, 64).fan_out(s, 10))
             .server("netloop", netloop::fan_out)
             .server("tokio", || tokio::fan_out(false))
             .server("tuned tokio", || tokio::fan_out(true))
@@ -205,7 +208,7 @@ fn transfers(cases: &mut Vec<Case>) {
     {
         cases.push(
             Case::new("udp", name, "CPU ns/datagram")
-                .client(move |s| Ok(client::datagrams(s, peers, burst)?.server_cpu * 1e3))
+                .client(move |s| client::datagrams(s, peers, burst))
                 .server("netloop", netloop::udp)
                 .server("mio", mio::udp)
                 .against(&["mio"], target),
@@ -229,7 +232,7 @@ fn transfers(cases: &mut Vec<Case>) {
     ]);
 }
 
-type Measure = fn() -> crate::Result<f64>;
+type Measure = fn() -> crate::Result;
 
 fn extra_threads(cases: &mut Vec<Case>) {
     let pair = |row, name: &str, unit, ours: Measure, theirs: Measure| {
@@ -266,7 +269,7 @@ fn extra_threads(cases: &mut Vec<Case>) {
             .client(move |s| {
                 // The loop and the writing thread get a core each, as far as the client lets them.
                 let shared = Load { shares_cores: true, ..download };
-                Ok(shared.saturate(s)?.elapsed * 1e3 / (REPLY_BYTES / 64) as f64)
+                shared.saturate(s, |cost| cost.elapsed * 1e3 / (REPLY_BYTES / 64) as f64)
             })
             .server("netloop", || netloop::handle_writes(REPLY_BYTES))
             .server("tokio", || tokio::handle_writes(REPLY_BYTES))
@@ -331,7 +334,7 @@ fn loop_counts(cases: &mut Vec<Case>) {
         let work = Duration::from_micros(micros);
         cases.push(
             Case::new("loops", name, "µs/message")
-                .client(move |s| Ok(shared.saturate(s)?.elapsed))
+                .client(move |s| shared.saturate(s, |cost| cost.elapsed))
                 .server("netloop", move || netloop::group_echo(2, work))
                 .server("tokio", move || tokio::two_workers(work))
                 .server("one loop", move || netloop::group_echo(1, work))
@@ -346,17 +349,16 @@ fn tails(cases: &mut Vec<Case>) {
     cases.extend([
         best(tail("p99 beside a flood".into()).client(|s| load(1, 64).beside_flood(s)), 64 * KIB),
         tail("p99 beside tasks".into())
-            .client(|s| Ok(load(10, 64).pace(s, 1000, 0.99)?.1))
+            .client(|s| load(10, 64).tail_at_rate(s, 1000, 0.99))
+            .one_by_one()
             .server("netloop", netloop::echo_beside_tasks)
             .server("tokio", tokio::echo_beside_tasks)
             .against(&["tokio"], 1.0),
     ]);
     for percent in [50, 90] {
         for (name, share) in [("p99", 0.99), ("p99.9", 0.999)] {
-            let case = tail(format!("{name} at {percent}% load")).client(move |s| {
-                let rate = load(100, 64).capacity()? * percent / 100;
-                Ok(load(100, 64).pace(s, rate, share)?.1)
-            });
+            let case = tail(format!("{name} at {percent}% load"))
+                .client(move |s| load(100, 64).tail_at_load(s, percent, share));
             cases.push(best(case, 64));
         }
     }
@@ -367,7 +369,7 @@ fn tls(cases: &mut Vec<Case>) {
     use crate::servers::tls;
     let secure = |connections, bytes| Load { route: Route::Tls, ..load(connections, bytes) };
     let handshakes = Case::new("tls", "handshakes", "CPU µs/connection")
-        .client(move |s| Ok(secure(8, 64).reconnect(s)?.server_cpu));
+        .client(move |s| secure(8, 64).reconnect(s));
     let small = cpu_per_message("tls", "100 x 64 B", secure(100, 64));
     for (case, bytes) in
         [(handshakes, 64), (small, 64), (cpu_per_gib("tls", "bulk", secure(1, MIB)), MIB)]

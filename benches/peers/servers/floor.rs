@@ -3,6 +3,7 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
+use netloop::Trigger;
 use nix::fcntl::{FcntlArg, SpliceFFlags, fcntl, splice};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use slab::Slab;
@@ -11,19 +12,20 @@ use super::{BUFFER_BYTES, FILE_BYTES, cached_file, listen, upstream};
 use crate::Result;
 
 /// One receive and one send for each message.
-pub fn echo(spins: bool) -> Result {
+pub fn echo(trigger: Trigger, spins: bool) -> Result {
     const LISTENER: u64 = u64::MAX;
     let (listener, epoll) = (listen()?, Epoll::new(EpollCreateFlags::empty())?);
     epoll.add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, LISTENER))?;
     let (mut events, mut buffer) = ([EpollEvent::empty(); 1024], vec![0; BUFFER_BYTES]);
     let timeout = if spins { EpollTimeout::ZERO } else { EpollTimeout::NONE };
-    let mut streams = Slab::new();
+    let (mut streams, mut flags) = (Slab::new(), EpollFlags::EPOLLIN);
+    flags.set(EpollFlags::EPOLLET, trigger == Trigger::Edge);
     loop {
         let count = epoll.wait(&mut events, timeout)?;
         for key in events[..count].iter().map(EpollEvent::data) {
             if key == LISTENER {
                 let key = streams.insert(listener.accept()?.0);
-                epoll.add(&streams[key], EpollEvent::new(EpollFlags::EPOLLIN, key as u64))?;
+                epoll.add(&streams[key], EpollEvent::new(flags, key as u64))?;
             } else if let Ok(count @ 1..) = streams[key as usize].read(&mut buffer) {
                 streams[key as usize].write_all(&buffer[..count])?;
             } else {
