@@ -13,15 +13,22 @@ DOCS = pathlib.Path(__file__).parent
 BEGIN, END = "<!-- table -->", "<!-- end of table -->"
 LABEL_WIDTH, BAR_WIDTH, LINE = 430, 440, 16
 LOWEST, HIGHEST = 0.25, 64
+MARKS = {"met": "", "tie": "*", "short": "**"}
+COLOURS = {"met": "#2a7ab0", "tie": "#8a8a8a", "short": "#d9822b"}
+
+
+def verdict(low, high, target):
+    if target == "-" or float(low) >= float(target):
+        return "met"
+    return "short" if float(high) < float(target) else "tie"
 
 
 def table(results):
-    lines = ["| Row | Case | Ratio | Target | Medians, with half their range |", "|---|---|--:|--:|---|"]
+    lines = ["| Row | Case | Ratio | Bounds | Target | Medians, with half their range |", "|---|---|--:|--:|--:|---|"]
     previous = None
-    for row, case, ratio, target, unit, *raw in results:
-        shown = f"{float(ratio):.2f}"
-        if target != "-" and float(ratio) < float(target):
-            shown = f"**{shown}**"
+    for row, case, ratio, target, low, high, unit, *raw in results:
+        mark = MARKS[verdict(low, high, target)]
+        shown = f"{mark}{float(ratio):.2f}{mark} | {float(low):.2f}–{float(high):.2f}"
         figures = "" if raw == previous else f"{unit}: {', '.join(raw)}"
         previous = raw
         lines.append(f"| `{row}` | {short(case)} | {shown} | {target} | {figures} |")
@@ -49,10 +56,10 @@ def chart(results):
     for tick in (0.5, 1, 2, 4, 8, 16, 32):
         parts.append(f'<path d="M{x_of(tick)} {LINE + 4}V{height - LINE}" stroke="#ddd"/>')
         parts.append(f'<text x="{x_of(tick)}" y="{LINE}" text-anchor="middle">{tick}×</text>')
-    for index, (row, case, ratio, target, *_) in enumerate(results):
+    for index, (row, case, ratio, target, low, high, *_) in enumerate(results):
         y = LINE * (index + 2)
         left, right = sorted((x_of(1), x_of(ratio)))
-        colour = "#2a7ab0" if float(ratio) >= float(target) else "#d9822b"
+        colour = COLOURS[verdict(low, high, target)]
         parts += [
             f'<text x="{LABEL_WIDTH - 6}" y="{y + 4}" text-anchor="end">{html.escape(f"{row}: {short(case)}")}</text>',
             f'<rect x="{left}" y="{y - 5}" width="{max(right - left, 1)}" height="10" fill="{colour}"/>',
@@ -63,7 +70,7 @@ def chart(results):
 
 
 results = [line.rstrip("\r\n").split("\t") for line in sys.stdin if line.strip()]
-if not results or any(len(result) < 6 for result in results):
+if not results or any(len(result) < 8 for result in results):
     sys.exit("report.py: expected the output of the benchmark's --tsv")
 page = DOCS / "performance.md"
 before, rest = page.read_text().split(BEGIN)
