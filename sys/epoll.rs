@@ -26,6 +26,8 @@ const LONGEST_WAIT: Duration = Duration::from_secs(86_400);
 const _: () = assert!(
     Ready::READ.bits() as i32 == libc::EPOLLIN
         && Ready::WRITE.bits() as i32 == libc::EPOLLOUT
+        && Ready::BREAK.bits() as i32 == libc::EPOLLPRI
+        && Ready::BREAK.bits() == Ready::from_raw(libc::EPOLLRDHUP as u32).bits()
         && Ready::ERROR.bits() as i32 == libc::EPOLLERR
         && Ready::HANG_UP.bits() as i32 == libc::EPOLLHUP
 );
@@ -76,6 +78,9 @@ fn event(token: u64, interest: Interest, trigger: Trigger) -> EpollEvent {
         Trigger::OneShot => EpollFlags::EPOLLONESHOT,
         // Errors and hang-ups cannot be masked: in level mode they would repeat for ever.
         Trigger::Level if !interest.is_empty() => EpollFlags::empty(),
+        Trigger::Edge if interest.contains(Interest::READ) => {
+            EpollFlags::EPOLLET | EpollFlags::EPOLLRDHUP | EpollFlags::EPOLLPRI
+        }
         Trigger::Level | Trigger::Edge => EpollFlags::EPOLLET,
     };
     EpollEvent::new(EpollFlags::from_bits_retain(interest.bits().into()) | mode, token)
@@ -132,6 +137,10 @@ impl Selector for SystemSelector {
 
     fn fd(&self) -> Option<BorrowedFd<'_>> {
         Some(self.epoll.0.as_fd())
+    }
+
+    fn reports_breaks(&self) -> bool {
+        true
     }
 }
 

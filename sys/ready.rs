@@ -22,11 +22,15 @@ bitflags::bitflags! {
     ///
     /// A handler that is given `ERROR` or `HANG_UP` is also given each direction that it watches,
     /// so that its next read or write finds the cause.
-    // The values are epoll's, so its keys need no translation.
+    // The values are epoll's, so the kernel can fill the keys.
     #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
     pub struct Ready: u8 {
         /// A read or an accept would not block.
         const READ = 0x01;
+        /// The input holds its end, or TCP's urgent mark, so a short read may not have taken it all.
+        /// This is for the loop, from a selector that [reports it](super::Selector::reports_breaks);
+        /// no handler is given it.
+        const BREAK = 0x02;
         /// A write would not block, or a connect has ended.
         const WRITE = 0x04;
         /// The descriptor has failed.
@@ -38,6 +42,12 @@ bitflags::bitflags! {
 }
 
 impl Ready {
+    #[inline]
+    pub(super) const fn from_raw(events: u32) -> Ready {
+        // `EPOLLRDHUP` joins `EPOLLPRI`.
+        Ready::from_bits_truncate((events | events >> 12 & Ready::BREAK.bits() as u32) as u8)
+    }
+
     /// Keeps the directions in `interest`, and maps a failure or hang-up onto all of them.
     #[inline]
     pub(crate) fn for_interest(self, interest: Interest) -> Ready {
@@ -110,7 +120,7 @@ impl ReadyKeys {
     /// Returns each key's token and readiness.
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = (u64, Ready)> + '_ {
-        self.keys.iter().map(|key| (key.u64, Ready::from_bits_truncate(key.events as u8)))
+        self.keys.iter().map(|key| (key.u64, Ready::from_raw(key.events)))
     }
 
     /// Removes every key.

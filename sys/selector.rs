@@ -77,4 +77,11 @@ pub trait Selector: Send + 'static {
     fn has_queued_changes(&self) -> bool {
         false
     }
+
+    /// Returns whether an edge-triggered read is reported with [`Ready::BREAK`](super::Ready::BREAK)
+    /// when that is due, and again for each arrival. TCP channels are then read in edge mode, which
+    /// is faster; otherwise they are level-triggered.
+    fn reports_breaks(&self) -> bool {
+        false
+    }
 }

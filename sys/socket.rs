@@ -167,6 +167,20 @@ pub(crate) fn unacknowledged_bytes(socket: &Socket) -> Option<usize> {
     check(result).ok().and_then(|_| count.try_into().ok())
 }
 
+/// Whether a socket from elsewhere is known to be TCP with nothing on top, such as the kernel's TLS.
+pub(crate) fn is_plain_tcp(socket: &Socket) -> bool {
+    #[cfg(target_os = "linux")]
+    {
+        let (fd, mut layer, mut len) = (socket.as_raw_fd(), [0_u8; 16], 16);
+        let (level, name) = (libc::IPPROTO_TCP, libc::TCP_ULP);
+        // SAFETY: it writes at most `len` bytes. On failure, as before Linux 4.13, it writes none.
+        unsafe { libc::getsockopt(fd, level, name, layer.as_mut_ptr().cast(), &raw mut len) };
+        layer[0] == 0 && socket.protocol().is_ok_and(|it| it == Some(socket2::Protocol::TCP))
+    }
+    #[cfg(not(target_os = "linux"))]
+    (false, socket).0
+}
+
 /// Whether the socket has been told to `listen`.
 pub(crate) fn is_listening(socket: &Socket) -> io::Result<bool> {
     match nix::sys::socket::getsockopt(socket, nix::sys::socket::sockopt::AcceptConn) {

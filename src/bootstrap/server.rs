@@ -166,7 +166,7 @@ impl<S> Server<S> {
                 return Err(invalid("it is not a listening stream socket"));
             }
             socket::prepare_adopted(&socket)?;
-            self.options.configure(&socket, socket.local_addr()?.domain().into())?;
+            self.options.configure(&socket, Family::of_adopted(&socket)?)?;
             // Connections that are in its backlog already have not inherited anything.
             self.serve(vec![socket], None, false, make)
         };
@@ -232,7 +232,7 @@ impl<S> Server<S> {
                 .or_else(|error| if self.only_v6 { Err(error) } else { Ok(()) })
                 .describe("set IPV6_V6ONLY")?;
         }
-        self.options.configure(&socket, raw.domain().into())?;
+        self.options.configure(&socket, Family::of_domain(raw.domain()))?;
         let file = address.bind(&socket)?;
         socket.listen(self.backlog)?;
         Ok((socket, file))
@@ -248,8 +248,8 @@ impl<S> Server<S> {
         // Now, so that a failure reaches the caller, and the boss never waits for a thread.
         start_all(self.workers.all()).into_iter().collect::<io::Result<()>>()?;
         let local = sockets[0].local_addr()?;
-        let (family, make) = (Family::from(local.domain()), Arc::new(make));
-        let inherits_options = inherits_options && family == Family::Ip;
+        let (family, make) = (Family::of_adopted(&sockets[0])?, Arc::new(make));
+        let inherits_options = inherits_options && family != Family::Unix;
         let destination = |workers: Workers<S>| -> Arc<dyn Destination> {
             let (options, make) = (self.options.clone(), Arc::clone(&make));
             Arc::new(Handover { workers, options, family, inherits_options, make })

@@ -108,7 +108,7 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
     }
 
     /// Encodes a message into the output, which is sent by the end of the turn. A large write to an
-    /// empty queue is sent at once, and so are a read's replies in a turn that serves many channels.
+    /// empty queue is sent at once, and a turn that reads many channels sends several times.
     ///
     /// # Errors
     ///
@@ -360,7 +360,8 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
         Ok(Address::from_raw(&self.conn().stream.transport.socket()?.local_addr()?))
     }
 
-    /// Lends the socket, for options that [`ChannelOptions`] does not have.
+    /// Lends the socket, for options that [`ChannelOptions`] does not have. Do not read from it, or
+    /// change how it is read: for the kernel's TLS, [`detach`](Self::detach) it and register it again.
     ///
     /// # Errors
     ///

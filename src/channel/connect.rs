@@ -9,7 +9,7 @@ use crate::error::describe;
 use crate::event_loop::Time;
 use crate::sys::socket::{self, ConnectStart, Type};
 use crate::table::Key;
-use crate::wire::Transport;
+use crate::wire::{Family, Transport};
 use crate::{Address, Context};
 
 pub(super) type StandIn = dyn FnMut(ChannelId, &Address) -> Transport;
@@ -155,7 +155,8 @@ impl<S> Context<S> {
 /// Returns `None` if it must be tried again later.
 fn start_connect(address: &Address, options: &ChannelOptions) -> io::Result<Option<Transport>> {
     let raw = address.to_raw()?;
-    let (socket, family) = (socket::open(raw.domain(), Type::STREAM)?, raw.domain().into());
+    let socket = socket::open(raw.domain(), Type::STREAM)?;
+    let family = Family::of_domain(raw.domain());
     options.configure(&socket, family)?;
     let is_under_way = socket::connect(&socket, &raw)? == ConnectStart::UnderWay;
     Ok(is_under_way.then_some(Transport::Socket(socket, family)))

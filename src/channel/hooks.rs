@@ -100,11 +100,7 @@ impl<S> Hooks<S> for ChannelHooks {
 impl<S> Context<S> {
     #[inline]
     fn settle_all(&mut self, state: &mut S) {
-        // Settling one channel can dirty a linked one, or itself. That waits for the next call.
-        for _ in 0..self.channels().common.dirty.len() {
-            let Some(key) = self.channels().common.dirty.pop_front() else { break };
-            self.settle(key);
-        }
+        self.settle_streams();
         if self.channels().datagrams.has_work() {
             self.settle_datagrams(state);
         }

@@ -69,6 +69,7 @@ struct Channels<S: 'static> {
 struct Common<S: 'static> {
     clock: Clock,
     dirty: VecDeque<Key>,
+    reads_since_flush: usize,
     notices: VecDeque<(Key, Notice<S>)>,
     /// The channel whose input is being answered.
     replying: Option<Key>,
@@ -102,6 +103,7 @@ impl<S> Channels<S> {
         let common = Common {
             clock,
             dirty: VecDeque::new(),
+            reads_since_flush: 0,
             notices: VecDeque::new(),
             replying: None,
             queued: 0,

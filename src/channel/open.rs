@@ -133,7 +133,7 @@ fn adopt(socket: &Socket, options: &ChannelOptions) -> io::Result<(Family, Addre
     if socket.r#type()? != Type::STREAM {
         return Err(invalid("it is not a stream socket"));
     }
-    let family = socket.local_addr()?.domain().into();
+    let family = Family::of_adopted(socket)?;
     let peer = Address::from_raw(&socket.peer_addr()?);
     socket::prepare_adopted(socket)?;
     options.configure(socket, family)?;

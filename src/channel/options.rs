@@ -212,7 +212,7 @@ impl ChannelOptions {
 
     /// Sets the socket options.
     pub(crate) fn apply(&self, socket: &Socket, family: Family) -> io::Result<()> {
-        if family == Family::Ip {
+        if family != Family::Unix {
             socket.set_tcp_nodelay(self.0.no_delay).describe("set TCP_NODELAY")?;
             if let Some(idle) = self.0.keep_alive {
                 // The kernel counts it in seconds.

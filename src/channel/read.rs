@@ -10,7 +10,7 @@ use crate::table::Key;
 use crate::wire::{Inbound, READ_BYTES};
 use crate::{Context, Error, Event};
 
-/// One channel's share of a turn. What is left is reported again, as it is level-triggered.
+/// One channel's share of a turn. What is left is reported again.
 const READS_PER_TURN: usize = 4;
 
 /// Enough for any socket buffer, once the peer is gone and no later turn will read.
@@ -31,20 +31,26 @@ struct Pass<'a, S: 'static> {
     handler: &'a mut dyn AnyHandler<S>,
     key: Key,
     had_message: bool,
+    /// Set once a read has come up short.
+    is_drained: &'a mut bool,
 }
 
 impl<S> Context<S> {
     /// Delivers what was left undecoded, then what can be read, then the end of the input.
     #[inline(always)]
     pub(super) fn read_channel(&mut self, state: &mut S, key: Key, is_readable: bool) {
+        let is_drained = &mut !is_readable;
         self.call_for_replies(
             state,
             key,
             #[inline(always)]
             |handler, cx, state| {
-                Pass { cx, state, handler, key, had_message: false }.run(is_readable)
+                Pass { cx, state, handler, key, had_message: false, is_drained }.run(is_readable)
             },
         );
+        if !*is_drained && let Some(mut entry) = self.entry(key) {
+            entry.set(Flags::UNREAD, true);
+        }
     }
 }
 
@@ -87,8 +93,8 @@ impl<S> Pass<'_, S> {
         let mut entry = self.entry();
         let mut buffer = entry.common.inbound.for_reading(entry.conn.stream.input.take());
         let (is_last_turn, count) = (entry.has(Flags::PEER_GONE), entry.receive(&mut buffer));
+        *self.is_drained = count < READ_BYTES;
         self.decode(buffer, false)?;
-        // Under level triggering a wrong guess that a short read was the last costs only a turn.
         Ok(count == READ_BYTES || count > 0 && is_last_turn)
     }
 

@@ -13,7 +13,7 @@ use crate::Context;
 use crate::error::{describe, invalid};
 use crate::sys::zero_copy::SplicePipe;
 use crate::table::Key;
-use crate::wire::{Family, Progress};
+use crate::wire::Progress;
 
 /// The least that makes `splice` cheaper than copying.
 const BULK_BYTES: usize = 32 * 1024;
@@ -157,7 +157,7 @@ impl<S> Entry<'_, S> {
 
 /// Whether the channel's bytes are a TCP socket's own.
 fn is_bare<S>(conn: &Conn<S>) -> bool {
-    conn.layers().is_none() && conn.stream.transport.socket_of(Family::Ip).is_some()
+    conn.layers().is_none() && conn.stream.transport.ip_socket().is_some()
 }
 
 fn is_fatal(error: &io::Error) -> bool {

@@ -10,8 +10,9 @@ use crate::sys::{Interest, Ready, Selector};
 use crate::table::Key;
 use crate::{Context, Event};
 
-/// How many channels may wait for the turn's end before the next ones reply as they are read.
-const CACHED_SOCKETS: usize = 64;
+/// How many channels are read before their replies are sent, in a turn that serves more. One by one is
+/// 2% dearer, and by the turn's end the sockets would have left the cache, which costs up to a tenth.
+const READS_PER_FLUSH: usize = 32;
 
 impl<S> Context<S> {
     #[inline(always)]
@@ -21,6 +22,10 @@ impl<S> Context<S> {
         match entry.conn.stream.link {
             Link::Up if interest.is_empty() => entry.check_unwatched(ready),
             Link::Up => {
+                if ready.contains(Ready::READ | Ready::BREAK) {
+                    // Not even `WouldBlock` proves anything: a signal causes one at an urgent mark.
+                    entry.set(Flags::UNREAD, true);
+                }
                 let ready = ready.for_interest(interest);
                 if ready.contains(Ready::WRITE) {
                     entry.set(Flags::BLOCKED, false);
@@ -31,7 +36,7 @@ impl<S> Context<S> {
                     true if entry.conn.notices > 0 => entry.notify(Notice::Readable),
                     true => {
                         self.read_channel(state, key, true);
-                        self.reply_early_in_a_long_turn(key);
+                        self.flush_in_a_long_turn();
                     }
                     false => {}
                 }
@@ -41,18 +46,28 @@ impl<S> Context<S> {
         }
     }
 
-    /// By the turn's end the socket would have left the processor's cache, which costs up to a tenth.
-    #[inline(always)]
-    fn reply_early_in_a_long_turn(&mut self, key: Key) {
-        let dirty = &mut self.channels().common.dirty;
-        if dirty.len() > CACHED_SOCKETS && dirty.back() == Some(&key) {
-            dirty.pop_back();
+    #[inline]
+    fn flush_in_a_long_turn(&mut self) {
+        let common = &mut self.channels().common;
+        common.reads_since_flush += 1;
+        // A broadcast waits for longer, so that each receiver gets many messages in one send.
+        if common.reads_since_flush >= READS_PER_FLUSH.max(common.dirty.len() / 2) {
+            self.settle_streams();
+        }
+    }
+
+    pub(super) fn settle_streams(&mut self) {
+        let common = &mut self.channels().common;
+        common.reads_since_flush = 0;
+        // Settling one channel can dirty a linked one, or itself. That waits for the next call.
+        for _ in 0..common.dirty.len() {
+            let Some(key) = self.channels().common.dirty.pop_front() else { break };
             self.settle(key);
         }
     }
 
     #[inline(always)]
-    pub(super) fn settle(&mut self, key: Key) {
+    fn settle(&mut self, key: Key) {
         let (channels, selector) = self.channels_and_selector();
         let Some(mut entry) = channels.entry(key) else { return };
         if entry.conn.stream.is_live() {
@@ -107,8 +122,8 @@ impl<S> Entry<'_, S> {
             self.update_stall_watch();
         }
         let interest = self.conn.stream.interest();
-        if self.conn.registered != Some(interest) {
-            self.change_interest(selector, interest);
+        if self.conn.registered != Some(interest) || self.has(Flags::UNREAD) {
+            self.renew_watch(selector, interest);
         }
         let stream = &self.conn.stream;
         let has_input = self.has(Flags::UNDECODED) || stream.reading == Reading::EndSeen;
@@ -119,7 +134,8 @@ impl<S> Entry<'_, S> {
         }
     }
 
-    fn change_interest(&mut self, selector: &mut dyn Selector, interest: Interest) {
+    fn renew_watch(&mut self, selector: &mut dyn Selector, interest: Interest) {
+        self.conn.stream.flags.remove(Flags::UNREAD);
         let (stream, before) = (&self.conn.stream, self.conn.registered);
         let token = self.key.token(STREAM_TAG);
         match stream.transport.watch(selector, token, interest, before.is_some()) {

@@ -109,6 +109,9 @@ bitflags::bitflags! {
         const PEER_GONE = 1 << 24;
         /// With `PAUSED`: the handler has yet to write the reply to its last message.
         const OWES_REPLY = 1 << 25;
+        /// Input that was reported may be left in the socket, and in edge mode is not reported again
+        /// until the registration is renewed.
+        const UNREAD = 1 << 26;
     }
 }
 

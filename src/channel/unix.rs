@@ -7,14 +7,13 @@ use super::{Channel, Entry};
 use crate::error::{Describe, invalid};
 use crate::sys::ancillary::{self, Credentials};
 use crate::sys::socket::Socket;
-use crate::wire::Family;
 
 /// Descriptors that may wait for the message that claims them. Linux allows 253 in one send.
 const MOST_WAITING_FDS: usize = 256;
 
 impl<M: ?Sized, S> Channel<'_, M, S> {
     fn unix_socket(&self) -> io::Result<&Socket> {
-        let socket = self.conn().stream.transport.socket_of(Family::Unix);
+        let socket = self.conn().stream.transport.unix_socket();
         socket.ok_or_else(|| invalid("the channel has no Unix socket"))
     }
 

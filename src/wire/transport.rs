@@ -14,13 +14,24 @@ use crate::sys::{Interest, Selector, Trigger, ancillary};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Family {
-    Ip,
+    /// A short read takes all there is, unless it stops at the input's end or an urgent mark.
+    Tcp,
+    /// Adopted, and used as TCP is. Its reads may stop anywhere, as SCTP's do at each message.
+    LikeTcp,
     Unix,
 }
 
-impl From<Domain> for Family {
-    fn from(domain: Domain) -> Family {
-        if domain == Domain::UNIX { Family::Unix } else { Family::Ip }
+impl Family {
+    /// For a socket that is made here.
+    pub(crate) fn of_domain(domain: Domain) -> Family {
+        if domain == Domain::UNIX { Family::Unix } else { Family::Tcp }
+    }
+
+    pub(crate) fn of_adopted(socket: &Socket) -> io::Result<Family> {
+        Ok(match Family::of_domain(socket.local_addr()?.domain()) {
+            Family::Tcp if !socket::is_plain_tcp(socket) => Family::LikeTcp,
+            family => family,
+        })
     }
 }
 
@@ -41,9 +52,16 @@ impl Transport {
         }
     }
 
-    pub(crate) fn socket_of(&self, wanted: Family) -> Option<&Socket> {
+    pub(crate) fn unix_socket(&self) -> Option<&Socket> {
         match self {
-            Transport::Socket(socket, family) if *family == wanted => Some(socket),
+            Transport::Socket(socket, Family::Unix) => Some(socket),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn ip_socket(&self) -> Option<&Socket> {
+        match self {
+            Transport::Socket(socket, Family::Tcp | Family::LikeTcp) => Some(socket),
             _ => None,
         }
     }
@@ -103,18 +121,19 @@ impl Transport {
     /// Whether a close now could cost the peer bytes that were sent. A Unix peer holds them already.
     pub(crate) fn has_bytes_in_flight(&self) -> bool {
         // Linux counts the FIN as one.
-        self.socket_of(Family::Ip).is_some() && self.unacknowledged_bytes() > 1
+        self.ip_socket().is_some() && self.unacknowledged_bytes() > 1
     }
 
     /// Makes the coming close a reset, so that the peer cannot take cut-off data for whole.
     pub(crate) fn reset_on_close(&self) {
-        if let Some(socket) = self.socket_of(Family::Ip) {
+        if let Some(socket) = self.ip_socket() {
             // It fails only on a connection that is dead already.
             _ = socket.set_linger(Some(Duration::ZERO));
         }
     }
 
-    /// Registers with `selector`, or changes the registration. Returns whether there now is one.
+    /// Registers with `selector`, or renews the registration, so that what is ready now is reported.
+    /// Returns whether there now is one.
     pub(crate) fn watch(
         &self,
         selector: &mut dyn Selector,
@@ -123,11 +142,15 @@ impl Transport {
         is_registered: bool,
     ) -> io::Result<bool> {
         match self {
-            Transport::Socket(socket, _) if is_registered => {
-                selector.reregister(socket.as_fd(), token, interest, Trigger::Level)?;
-            }
-            Transport::Socket(socket, _) => {
-                selector.register(socket.as_fd(), token, interest, Trigger::Level)?;
+            Transport::Socket(socket, family) => {
+                // In level mode the kernel looks at each reported socket again in the next wait.
+                let is_steady = *family == Family::Tcp && interest == Interest::READ;
+                let is_edge = is_steady && selector.reports_breaks();
+                let trigger = if is_edge { Trigger::Edge } else { Trigger::Level };
+                match is_registered {
+                    true => selector.reregister(socket.as_fd(), token, interest, trigger)?,
+                    false => selector.register(socket.as_fd(), token, interest, trigger)?,
+                }
             }
             Transport::Memory(pipe) => lock(pipe).watch = Some((token, interest)),
             Transport::Absent => return Ok(false),

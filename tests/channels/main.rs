@@ -8,6 +8,7 @@ mod clients;
 mod closing;
 mod codecs;
 mod datagrams;
+mod edges;
 mod flow;
 mod layers;
 mod panics;

@@ -185,7 +185,7 @@ fn a_turn_that_serves_many_channels_does_not_keep_every_reply_for_its_end() {
         peers.iter().for_each(|peer| peer.set_nonblocking(true).unwrap());
         let read = |mut peer: &_| std::io::Read::read(&mut peer, &mut [0; 9]).ok();
         let early: Vec<usize> = peers.iter().filter_map(read).collect();
-        assert_eq!(early, [2; 100 - 64]);
+        assert_eq!(early, [2; 3 * 32]);
     };
     event_loop.execute(check).unwrap();
     event_loop.turn(Some(ms(0))).unwrap();

@@ -105,6 +105,17 @@ pub fn in_own_process(test: impl FnOnce()) {
     assert!(output.status.success() && out.contains("1 passed"), "{}\n{out}\n{err}", output.status);
 }
 
+/// Has Linux report a TCP socket's input as if it had just arrived. TCP cuts a read short only if the
+/// rest is yet to come, so whatever fakes that must call this.
+#[cfg(target_os = "linux")]
+pub fn announce_input(fd: i32) {
+    let (least, len) = (1_i32, size_of::<i32>() as libc::socklen_t);
+    // SAFETY: this option reads one `int`. It has the value already, but setting it wakes readers.
+    unsafe {
+        libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT, (&raw const least).cast(), len)
+    };
+}
+
 /// The process's open descriptors.
 pub fn open_fds() -> Vec<i32> {
     // SAFETY: `F_GETFD` only reads a flag, and fails on a number that is not open.

@@ -166,6 +166,9 @@ impl Observer {
         }
         let mut reply = libc::seccomp_notif_resp { id: request.id, val: 0, error: 0, flags: 0 };
         let fault = self.0.lock().unwrap().record(name_of(&request.data));
+        if fault.is_some() && name_of(&request.data) == "recvfrom" {
+            crate::common::announce_input(request.data.args[0] as i32);
+        }
         match fault {
             None => reply.flags = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32,
             Some(Fault::Fail(errno)) => reply.error = -(errno as i32),

@@ -55,10 +55,18 @@ mod calls {
 
     #[unsafe(no_mangle)]
     unsafe extern "C" fn recv(fd: c_int, to: *mut c_void, len: usize, flags: c_int) -> c_long {
-        // SAFETY: the caller's arguments, with a length that is no greater.
-        let call =
-            || unsafe { syscall(libc::SYS_recvfrom, fd, to, shorten(len), flags, 0u64, 0u64) };
-        or_fault(RECEIVING, Some(FATAL[0]), call)
+        let mut asked = 0;
+        let result = or_fault(RECEIVING, Some(FATAL[0]), || {
+            asked = shorten(len);
+            // SAFETY: the caller's arguments, with a length that is no greater.
+            unsafe { syscall(libc::SYS_recvfrom, fd, to, asked, flags, 0u64, 0u64) }
+        });
+        if asked < len {
+            let errno = nix::errno::Errno::last_raw();
+            crate::common::announce_input(fd);
+            nix::errno::Errno::set_raw(errno);
+        }
+        result
     }
 
     #[unsafe(no_mangle)]
