@@ -10,7 +10,7 @@ use super::handler::AnyPipeline;
 use super::state::{Conn, Flags, Link, Stream};
 use super::{ChannelHandle, ChannelId, ChannelOptions, Entry, Handler, Out};
 use crate::error::{Describe, describe, invalid};
-use crate::event_loop::Resolver;
+use crate::event_loop::{Cancellable, Resolver};
 use crate::sys::socket::{self, Socket, Type};
 use crate::wire::{Family, Transport};
 use crate::{Address, CloseReason, Context, Event, unwind};
@@ -97,8 +97,7 @@ impl<S> Context<S> {
             return;
         };
         let Some(mut entry) = self.entry(id.key) else { return };
-        let for_cancel = handle.clone();
-        if !resolver.on_cancel(move || for_cancel.abort()) {
+        if !resolver.on_cancel(Arc::new(handle.clone())) {
             return entry.cut(CloseReason::Aborted);
         }
         let on_ready = move |result: io::Result<()>| resolver.resolve(result.map(|()| handle));
@@ -126,6 +125,12 @@ impl<S> Context<S> {
             }
         }
         entry
+    }
+}
+
+impl<M: ?Sized + 'static, S> Cancellable for ChannelHandle<M, S> {
+    fn cancel(self: Arc<Self>) {
+        self.abort();
     }
 }
 

@@ -53,7 +53,7 @@ pub use self::options::LoopOptions;
 pub(crate) use self::pool::Admission;
 use self::pool::Pool;
 pub use self::promise::Promise;
-pub(crate) use self::promise::Resolver;
+pub(crate) use self::promise::{Cancellable, Resolver};
 pub use self::scheduled::Scheduled;
 pub(crate) use self::shared::Parent;
 use self::shared::Shared;

@@ -13,11 +13,18 @@ use super::strategy::{SPIN_WINDOW, spin_while};
 use crate::sync::{Condvar, Mutex, Ordering, lock, wait_while};
 use crate::{Error, unwind};
 
+/// What a cancellation must reach, beside the promise.
+pub(crate) trait Cancellable: Send + Sync {
+    fn cancel(self: Arc<Self>);
+}
+
 enum Progress<T> {
-    /// Not begun, so it can be cancelled, which then runs the hook.
-    Waiting(Option<Box<dyn FnOnce() + Send>>),
+    /// Not begun, so it can be cancelled.
+    Waiting(Option<Arc<dyn Cancellable>>),
     Begun,
     Resolved(io::Result<T>),
+    /// Its error is seldom looked at, and would cost two allocations.
+    Cancelled,
     Taken,
 }
 
@@ -44,6 +51,7 @@ impl<T> State<T> {
     fn take_result(&mut self) -> Option<io::Result<T>> {
         match mem::replace(&mut self.progress, Progress::Taken) {
             Progress::Resolved(result) => Some(result),
+            Progress::Cancelled => Some(Err(Error::Cancelled.into())),
             Progress::Taken => {
                 Some(Err(io::Error::other("the promise's result was already taken")))
             }
@@ -61,12 +69,12 @@ impl<T> State<T> {
 
 impl<T> Slot<T> {
     /// Resolves if `may` allows, and returns the progress that it replaced.
-    fn resolve_if(&self, may: fn(&State<T>) -> bool, result: io::Result<T>) -> Option<Progress<T>> {
+    fn resolve_if(&self, may: fn(&State<T>) -> bool, outcome: Progress<T>) -> Option<Progress<T>> {
         let mut state = lock(&self.state);
         if !may(&state) {
             return None;
         }
-        let before = mem::replace(&mut state.progress, Progress::Resolved(result));
+        let before = mem::replace(&mut state.progress, outcome);
         let listener = mem::replace(&mut state.listener, Listener::Nobody);
         let for_callback = matches!(listener, Listener::Callback(_)).then(|| state.take_result());
         drop(state);
@@ -118,7 +126,7 @@ impl<T> Promise<T> {
     /// If its work was refused, fails it with the reason, before that work is dropped.
     pub(crate) fn unless_refused<W>(self, queued: Result<(), Rejected<W>>) -> Promise<T> {
         if let Err(Rejected { error, item }) = queued {
-            self.slot.resolve_if(State::is_pending, Err(error));
+            self.slot.resolve_if(State::is_pending, Progress::Resolved(Err(error)));
             drop(item);
         }
         self
@@ -177,10 +185,10 @@ impl<T> Promise<T> {
     /// `false` if it is too late.
     pub fn cancel(&self) -> bool {
         let waiting = |state: &State<T>| matches!(state.progress, Progress::Waiting(_));
-        let before = self.slot.resolve_if(waiting, Err(Error::Cancelled.into()));
-        let Some(Progress::Waiting(hook)) = before else { return false };
-        if let Some(hook) = hook {
-            hook();
+        let before = self.slot.resolve_if(waiting, Progress::Cancelled);
+        let Some(Progress::Waiting(work)) = before else { return false };
+        if let Some(work) = work {
+            work.cancel();
         }
         true
     }
@@ -216,9 +224,9 @@ impl<T> Resolver<T> {
         self.replace_waiting(Progress::Begun)
     }
 
-    /// Sets what a cancellation does. Returns `false` if one has already come.
-    pub(crate) fn on_cancel(&self, hook: impl FnOnce() + Send + 'static) -> bool {
-        self.replace_waiting(Progress::Waiting(Some(Box::new(hook))))
+    /// Sets what a cancellation reaches. Returns `false` if one has already come.
+    pub(crate) fn on_cancel(&self, work: Arc<dyn Cancellable>) -> bool {
+        self.replace_waiting(Progress::Waiting(Some(work)))
     }
 
     fn replace_waiting(&self, progress: Progress<T>) -> bool {
@@ -246,7 +254,7 @@ impl<T> Resolver<T> {
 
     pub(crate) fn resolve(mut self, result: io::Result<T>) {
         if let Some(slot) = self.0.take() {
-            slot.resolve_if(State::is_pending, result);
+            slot.resolve_if(State::is_pending, Progress::Resolved(result));
         }
     }
 }
@@ -254,7 +262,7 @@ impl<T> Resolver<T> {
 impl<T> Drop for Resolver<T> {
     fn drop(&mut self) {
         if let Some(slot) = self.0.take() {
-            slot.resolve_if(State::is_pending, Err(Error::Cancelled.into()));
+            slot.resolve_if(State::is_pending, Progress::Cancelled);
         }
     }
 }

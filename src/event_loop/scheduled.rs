@@ -10,7 +10,7 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use super::clock::Time;
-use super::promise::Resolver;
+use super::promise::{Cancellable, Resolver};
 use super::shared::Shared;
 use super::timers::Repeat;
 use super::{Context, LoopHandle, Promise, Task, TimerId};
@@ -57,6 +57,15 @@ impl<S> Control<S> {
         let mut plan = lock(&self.plan);
         plan.over |= plan.moved_to.is_none();
         plan.over
+    }
+}
+
+impl<S> Cancellable for Control<S> {
+    fn cancel(self: Arc<Self>) {
+        lock(&self.plan).over = true;
+        if let Some(shared) = self.shared.upgrade() {
+            self.send_update(&shared, Time::NEVER);
+        }
     }
 }
 
@@ -210,15 +219,10 @@ impl<S> LoopHandle<S> {
         let deadline = self.0.clock.now() + delay;
         let control = Arc::new(Control { shared: Arc::downgrade(&self.0), plan: Mutex::default() });
         let (promise, resolver) = Promise::new(Some(self.0.id));
-        let (for_cancel, for_loop) = (Arc::clone(&control), Arc::clone(&control));
-        resolver.on_cancel(move || {
-            lock(&for_cancel.plan).over = true;
-            if let Some(shared) = for_cancel.shared.upgrade() {
-                for_cancel.send_update(&shared, Time::NEVER);
-            }
-        });
+        resolver.on_cancel(Arc::clone(&control) as _);
 
         let (mut resolver, origin) = (Some(resolver), Location::caller());
+let for_loop = Arc::clone(&control);
         let set = Task::new(move |cx: &mut Context<S>, _: &mut S| {
             let control = Arc::clone(&for_loop);
             let alarm = cx.repeat_timer(deadline, repeat, origin, move |cx, state| {
