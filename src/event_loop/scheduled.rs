@@ -222,7 +222,7 @@ impl<S> LoopHandle<S> {
         resolver.on_cancel(Arc::clone(&control) as _);
 
         let (mut resolver, origin) = (Some(resolver), Location::caller());
-let for_loop = Arc::clone(&control);
+        let for_loop = Arc::clone(&control);
         let set = Task::new(move |cx: &mut Context<S>, _: &mut S| {
             let control = Arc::clone(&for_loop);
             let alarm = cx.repeat_timer(deadline, repeat, origin, move |cx, state| {

@@ -10,6 +10,7 @@ use crate::sys;
 pub enum Select {
     /// Spin for up to 10 µs if recent waits were that short and were ended by the same few peers, then
     /// block. The default: it never spins under sparse traffic, for a crowd, or with only one core.
+    /// While tasks keep waking the loop, it now and then tries a few spins of up to 50 µs.
     SpinThenBlock,
     /// Block at once.
     Block,
@@ -49,6 +50,11 @@ pub(super) fn spin_while(limit: Duration, is_pending: impl Fn() -> bool) {
 /// A sleep this short, which includes the time to wake, is one that spinning might have saved.
 const PROMPT_SLEEP: Duration = Duration::from_micros(35);
 
+/// Two loops that pass tasks to and fro can start to spin only if one outlasts the other's waking. So
+/// the first few spins after a task has woken the loop are this long, and earn nothing.
+const OPENING_WINDOW: Duration = Duration::from_micros(50);
+const OPENING_SPINS: u32 = 8;
+
 /// A wasted spin costs about as much as this many useful ones save.
 const WASTE_WEIGHT: u32 = 4;
 
@@ -69,6 +75,7 @@ pub(super) struct AdaptiveSpin {
     has_spare_core: bool,
     prompt_sleeps_needed: u32,
     penalty: u32,
+    opening_spins: u32,
     recent: [Option<u64>; RECENT_WAITS],
 }
 
@@ -78,6 +85,7 @@ impl AdaptiveSpin {
             has_spare_core: usable_cores > 1,
             prompt_sleeps_needed: WASTE_WEIGHT,
             penalty: 0,
+            opening_spins: 0,
             recent: [None; RECENT_WAITS],
         }
     }
@@ -86,7 +94,13 @@ impl AdaptiveSpin {
         self.has_spare_core && self.prompt_sleeps_needed == 0
     }
 
-    /// `token` is of the key that ended a wait, if one did and not a task.
+    /// Returns how long the spin that begins now may last.
+    pub(super) fn take_window(&mut self) -> Duration {
+        self.opening_spins = self.opening_spins.saturating_sub(1);
+        if self.opening_spins > 0 { OPENING_WINDOW } else { SPIN_WINDOW }
+    }
+
+    /// `token` is of the key that ended a wait, and `None` if a task did.
     fn is_in_conversation(&mut self, token: Option<u64>) -> bool {
         let is_recent = token.is_none() || self.recent.contains(&token);
         self.recent.rotate_right(1);
@@ -95,17 +109,21 @@ impl AdaptiveSpin {
     }
 
     pub(super) fn record_spin(&mut self, found_work: bool, token: Option<u64>) {
-        if found_work && self.is_in_conversation(token) {
-            self.penalty = self.penalty.saturating_sub(1);
-        } else {
+        if !(found_work && self.is_in_conversation(token)) {
             self.penalty = (2 * self.penalty + WASTE_WEIGHT).min(LONGEST_PENALTY);
             self.prompt_sleeps_needed = self.penalty;
+        } else if self.opening_spins == 0 {
+            self.penalty = self.penalty.saturating_sub(1);
         }
     }
 
     pub(super) fn record_sleep(&mut self, slept: Duration, token: Option<u64>) {
-        let is_prompt = slept < PROMPT_SLEEP && self.is_in_conversation(token);
-        self.prompt_sleeps_needed = match is_prompt {
+        let (longest, opening_spins) = match token {
+            Some(_) => (PROMPT_SLEEP, 0),
+            None => (PROMPT_SLEEP + OPENING_WINDOW, OPENING_SPINS),
+        };
+        self.opening_spins = opening_spins;
+        self.prompt_sleeps_needed = match slept < longest && self.is_in_conversation(token) {
             true => self.prompt_sleeps_needed.saturating_sub(1),
             false => self.prompt_sleeps_needed.max(WASTE_WEIGHT),
         };
@@ -116,21 +134,53 @@ impl AdaptiveSpin {
 mod tests {
     use super::*;
 
+    const fn micros(count: u64) -> Duration {
+        Duration::from_micros(count)
+    }
+
+    /// Has `spin` wait for work that comes after `gap`. Returns whether it spun, and whether it slept.
+    fn wait(
+        spin: &mut AdaptiveSpin,
+        gap: Duration,
+        waking: Duration,
+        token: Option<u64>,
+    ) -> [bool; 2] {
+        let spins = spin.is_worthwhile();
+        let sleeps = !spins || gap > spin.take_window();
+        if spins {
+            spin.record_spin(!sleeps, token);
+        }
+        if sleeps {
+            spin.record_sleep(gap + waking, token);
+        }
+        [spins, sleeps]
+    }
+
     /// Returns how many of the waits, with work arriving after each gap from each peer in turn, began
-    /// with a spin.
+    /// with a spin. With no peers, the work is tasks.
     fn spins(cores: usize, peers: u64, gaps_us: impl Iterator<Item = u64>) -> usize {
         let (mut spin, mut tokens) = (AdaptiveSpin::new(cores), (0..peers).cycle());
-        let spun = gaps_us.map(Duration::from_micros).filter(|&gap| {
-            let (spins, token) = (spin.is_worthwhile(), tokens.next());
-            if spins {
-                spin.record_spin(gap <= SPIN_WINDOW, token);
-            }
-            if !spins || gap > SPIN_WINDOW {
-                spin.record_sleep(gap + Duration::from_micros(10), token);
-            }
-            spins
+        gaps_us.filter(|&gap| wait(&mut spin, micros(gap), micros(10), tokens.next())[0]).count()
+    }
+
+    #[test]
+    fn two_loops_that_are_slow_to_wake_come_to_spin_for_each_other() {
+        let (mut loops, waking) = ([2, 2].map(AdaptiveSpin::new), micros(30));
+        let mut other_slept = true;
+        let slept = (0..1000).filter(|hop| {
+            let gap = micros(1) + waking * u32::from(other_slept);
+            other_slept = wait(&mut loops[hop % 2], gap, waking, None)[1];
+            other_slept
         });
-        spun.count()
+        assert!(slept.count() < 10);
+    }
+
+    #[test]
+    fn tasks_that_come_slower_than_the_window_get_few_spins() {
+        let mut random = fastrand::Rng::with_seed(1);
+        assert!(spins(2, 0, std::iter::repeat_n(40, 100_000)) < 1000);
+        assert!(spins(2, 0, std::iter::repeat_with(|| random.u64(..30)).take(100_000)) < 2000);
+        assert_eq!(spins(2, 0, std::iter::repeat_n(100, 100_000)), 0);
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::clock::Time;
 use super::queues::TasksRun;
-use super::strategy::{AdaptiveSpin, SPIN_WINDOW, spin_while};
+use super::strategy::{AdaptiveSpin, spin_while};
 use super::{Context, Select, SelectStrategy};
 use crate::sys::{self, ReadyKeys, Wait};
 
@@ -55,7 +55,8 @@ impl Waiter {
             _ if deadline <= now => poll(cx, keys),
             Select::BusyWait => Ok(spin(cx, keys, deadline)?.0),
             Select::SpinThenBlock if self.spin.is_worthwhile() && !skips_spin => {
-                let (now, found_work) = spin(cx, keys, deadline.min(now + SPIN_WINDOW))?;
+                let (now, found_work) =
+                    spin(cx, keys, deadline.min(now + self.spin.take_window()))?;
                 if found_work || now < deadline {
                     self.spin.record_spin(found_work, first_token(keys));
                 }
@@ -85,7 +86,8 @@ impl Waiter {
         };
         let result = cx.selector.wait(keys, wait);
         let (was_woken, woke) = (cx.announce_awake(), cx.clock.now());
-        self.spin.record_sleep(woke.since(now), first_token(keys));
+        let token = (!was_woken).then(|| first_token(keys).unwrap_or(ReadyKeys::WAKE));
+        self.spin.record_sleep(woke.since(now), token);
         let had_cause = keys.has_news() || was_woken || woke >= deadline || result.is_err();
         cx.check_wait(result)?;
         cx.record_return(had_cause);
