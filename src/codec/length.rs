@@ -134,9 +134,14 @@ impl Codec for LengthField {
             return Err(Error::FrameTooLong { limit }.into());
         }
         let value = message.len() as u64 + self.overhead();
-        match self.is_little_endian {
-            true => output.put_all([&value.to_le_bytes()[..width], message]),
-            false => output.put_all([&value.to_be_bytes()[8 - width..], message]),
+        let field = match self.is_little_endian {
+            true => value.to_le_bytes(),
+            false => (value << (64 - 8 * width)).to_be_bytes(),
+        };
+        match width {
+            // A copy of a known length needs no call.
+            4 => output.put_all([&field[..4], message]),
+            _ => output.put_all([&field[..width], message]),
         }
         Ok(())
     }
