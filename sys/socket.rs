@@ -7,6 +7,7 @@
 use std::io::{self, IoSlice};
 use std::os::fd::{AsFd, AsRawFd};
 
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 pub(crate) use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::{check, retry_interrupted};
@@ -85,6 +86,13 @@ pub(crate) fn accept(listener: &Socket) -> Result<(Socket, SockAddr), AcceptErro
         libc::ENONET => AcceptError::Skipped,
         _ => AcceptError::Stalled(error),
     })
+}
+
+/// Whether an `accept` might find somebody. One that finds nobody costs several times as much as
+/// asking, for the kernel makes the new socket first.
+pub(crate) fn may_have_caller(listener: &Socket) -> bool {
+    let mut asked = [PollFd::new(listener.as_fd(), PollFlags::POLLIN)];
+    poll(&mut asked, PollTimeout::ZERO) != Ok(0)
 }
 
 /// How a `connect` began.

@@ -181,7 +181,8 @@ impl<B> Acceptor<B> {
     }
 
     fn accept(self: &Arc<Self>, listener: &Socket, cx: &mut Context<B>) -> Next {
-        for _ in 0..ACCEPTS_PER_TURN {
+        for _ in (0..ACCEPTS_PER_TURN).take_while(|&n| n == 0 || socket::may_have_caller(listener))
+        {
             // Whoever makes room, or resumes the listener, nudges it.
             let Some(mut place) = self.control.reserve() else {
                 return Next::Watch(Interest::empty());
