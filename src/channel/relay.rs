@@ -60,11 +60,10 @@ impl<S> Context<S> {
 
     pub(super) fn forward(&mut self, source: Key, sink: Key, bytes: &[u8]) -> Decoded {
         let mut decoded = Decoded { left: bytes.len(), had_message: false, needs_more: false };
-        let Some(entry) = self.entry(source).filter(|entry| entry.conn.stream.may_decode()) else {
+        let Some(mut entry) = self.entry(source).filter(|entry| entry.conn.stream.may_decode()) else {
             return decoded;
         };
-        let is_bulk = bytes.len() >= BULK_BYTES && !entry.has(Flags::NO_SPLICE);
-        entry.conn.stream.flags.set(Flags::BULK, is_bulk);
+        entry.note_relayed(bytes.len());
         (decoded.left, decoded.needs_more) = (0, true);
         let put = |_: &mut _, output: &mut crate::Output<'_>| {
             output.put(bytes);
@@ -103,7 +102,8 @@ impl<S> Channels<S> {
     fn splice_partner(&mut self, source: Key) -> Option<Key> {
         let conn = self.streams.get(source)?;
         let is_drained = conn.stream.may_decode() && conn.stream.input.is_none();
-        let sink = conn.relays_to().filter(|_| is_drained && is_bare(conn))?;
+        let may_splice = is_drained && !conn.stream.flags.contains(Flags::NO_SPLICE);
+        let sink = conn.relays_to().filter(|_| may_splice && is_bare(conn))?;
         let entry = self.entry(sink)?;
         (entry.is_unobstructed() && entry.conn.backlog() == 0 && is_bare(entry.conn))
             .then_some(sink)
@@ -137,11 +137,18 @@ impl<S> Channels<S> {
 }
 
 impl<S> Entry<'_, S> {
+    /// A read that finds nothing says nothing of the next one's size.
+    fn note_relayed(&mut self, count: usize) {
+        if count > 0 {
+            self.conn.stream.flags.set(Flags::BULK, count >= BULK_BYTES);
+        }
+    }
+
     /// Returns how many bytes it has moved from the socket into `pipe`.
     fn fill_pipe(&mut self, pipe: &SplicePipe) -> usize {
         let filled = self.conn.stream.transport.socket().and_then(|from| pipe.fill(from));
         let count = *filled.as_ref().unwrap_or(&0);
-        self.conn.stream.flags.set(Flags::BULK, count >= BULK_BYTES);
+        self.note_relayed(count);
         match filled {
             Ok(0) => {}
             Ok(_) => self.note_received(),
