@@ -134,6 +134,11 @@ impl ReadyKeys {
         self.refused.pop()
     }
 
+    /// Whether there is more than the selector's own keys.
+    pub(crate) fn names_a_descriptor(&self) -> bool {
+        self.iter().any(|(token, _)| token < ReadyKeys::WAKE - 1) || !self.refused.is_empty()
+    }
+
     #[inline]
     pub(crate) fn has_news(&self) -> bool {
         !self.keys.is_empty() || !self.refused.is_empty()

@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 use netloop::codec::Raw;
 use netloop::{Channel, EventLoop, EventLoopGroup, Handler, Interest, Next, Trigger};
 use nix::sys::eventfd::EventFd;
+use nix::time::ClockId;
 use tokio::task::{LocalSet, spawn_local, yield_now};
 
 use crate::Result;
-use crate::measure::{median_micros, nanos_each};
+use crate::measure::{in_slices, median_micros, micros, nanos_each, repeat};
 use crate::process::{Server, Side};
 use crate::servers::{keep_alive, tokio::runtime};
 
@@ -108,9 +109,30 @@ pub fn tokio_tasks() -> Result {
     })
 }
 
-pub fn netloop_lateness() -> Result {
+/// What is measured of a timer.
+#[derive(Clone, Copy)]
+pub enum Timing {
+    Late,
+    /// The CPU time to set it and wait for it.
+    Spent,
+}
+
+impl Timing {
+    fn measure(self, mut run_one: impl FnMut() -> Result<Duration>) -> Result {
+        let cpu = || ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from);
+        match self {
+            Timing::Late => median_micros(run_one),
+            Timing::Spent => in_slices(|span| {
+                let (before, count) = (cpu()?, repeat(span, || run_one().map(drop))?);
+                Ok(micros(cpu()? - before) / count)
+            }),
+        }
+    }
+}
+
+pub fn netloop_lateness(timing: Timing) -> Result {
     let mut event_loop = pinned(EventLoop::new(None))?;
-    median_micros(|| {
+    timing.measure(|| {
         let due = Instant::now() + TIMER_DELAY;
         event_loop.schedule_at(due, move |_, late| *late = Some(lateness(due)));
         while event_loop.state().is_none() {
@@ -120,9 +142,9 @@ pub fn netloop_lateness() -> Result {
     })
 }
 
-pub fn tokio_lateness() -> Result {
+pub fn tokio_lateness(timing: Timing) -> Result {
     let runtime = pinned(runtime())?;
-    median_micros(|| {
+    timing.measure(|| {
         runtime.block_on(async {
             let due = Instant::now() + TIMER_DELAY;
             tokio::time::sleep_until(due.into()).await;
@@ -131,9 +153,9 @@ pub fn tokio_lateness() -> Result {
     })
 }
 
-pub fn calloop_lateness() -> Result {
+pub fn calloop_lateness(timing: Timing) -> Result {
     let mut event_loop = pinned(calloop::EventLoop::try_new())?;
-    median_micros(|| {
+    timing.measure(|| {
         let (timer, mut late) = (calloop::timer::Timer::from_duration(TIMER_DELAY), None);
         let inserted = event_loop.handle().insert_source(timer, |due, _, late| {
             *late = Some(lateness(due));

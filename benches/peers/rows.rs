@@ -6,6 +6,7 @@ use ::netloop::Trigger::{Edge, Level};
 
 use crate::client::{self, Framing, Load, Route, cpu_nanos, load};
 use crate::harness::Case;
+use crate::local::Timing::{Late, Spent};
 use crate::local::{self, Churn};
 use crate::remote::{self, Calloop, Netloop, Tokio, TunedMio};
 use crate::servers::mio::Style::{Plain, Tuned};
@@ -111,11 +112,15 @@ fn tasks_and_timers(cases: &mut Vec<Case>) {
             .run("tokio", local::tokio_tasks)
             .against(&["tokio"], 4.0),
         Case::new("timer-lateness", "200 us", "µs late")
-            .run("netloop", local::netloop_lateness)
-            .run("tokio", local::tokio_lateness)
-            .run("calloop", local::calloop_lateness)
+            .run("netloop", || local::netloop_lateness(Late))
+            .run("tokio", || local::tokio_lateness(Late))
+            .run("calloop", || local::calloop_lateness(Late))
             .against(&["tokio"], 25.0)
             .against(&["calloop"], 1.0),
+        Case::new("timer-lateness", "what that costs", "CPU µs/timer")
+            .run("netloop", || local::netloop_lateness(Spent))
+            .run("calloop", || local::calloop_lateness(Spent))
+            .against(&["calloop"], None),
     ]);
     let timeout = Duration::from_secs(30);
     for (name, churn, target) in

@@ -60,7 +60,8 @@ impl<S> Context<S> {
 
     pub(super) fn forward(&mut self, source: Key, sink: Key, bytes: &[u8]) -> Decoded {
         let mut decoded = Decoded { left: bytes.len(), had_message: false, needs_more: false };
-        let Some(mut entry) = self.entry(source).filter(|entry| entry.conn.stream.may_decode()) else {
+        let Some(mut entry) = self.entry(source).filter(|entry| entry.conn.stream.may_decode())
+        else {
             return decoded;
         };
         entry.note_relayed(bytes.len());

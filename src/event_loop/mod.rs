@@ -7,6 +7,7 @@ mod context;
 mod current;
 mod gate;
 mod handle;
+mod head_start;
 mod latch;
 mod launch;
 mod lifecycle;

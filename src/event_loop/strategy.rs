@@ -11,6 +11,8 @@ pub enum Select {
     /// Spin for up to 10 µs if recent waits were that short and were ended by the same few peers, then
     /// block. The default: it never spins under sparse traffic, for a crowd, or with only one core.
     /// While tasks keep waking the loop, it now and then tries a few spins of up to 50 µs.
+    ///
+    /// A sleep is set to end early by the time that waking takes, and a spin makes up any difference.
     SpinThenBlock,
     /// Block at once.
     Block,
@@ -72,7 +74,7 @@ const RECENT_WAITS: usize = 8;
 /// Only a peer in conversation counts: its whole rate hangs on our waking. A crowd that takes turns
 /// goes no faster for it, and would keep the core busy for good.
 pub(super) struct AdaptiveSpin {
-    has_spare_core: bool,
+    pub(super) has_spare_core: bool,
     prompt_sleeps_needed: u32,
     penalty: u32,
     opening_spins: u32,

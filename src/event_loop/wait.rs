@@ -4,6 +4,7 @@ use std::io;
 use std::time::Duration;
 
 use super::clock::Time;
+use super::head_start::HeadStart;
 use super::queues::TasksRun;
 use super::strategy::{AdaptiveSpin, spin_while};
 use super::{Context, Select, SelectStrategy};
@@ -19,13 +20,14 @@ const AMPLE_BATCH: usize = 512;
 pub(super) struct Waiter {
     strategy: Box<dyn SelectStrategy>,
     spin: AdaptiveSpin,
+    head_start: HeadStart,
     queue_is_busy: bool,
 }
 
 impl Waiter {
     pub(super) fn new(strategy: Box<dyn SelectStrategy>) -> Waiter {
         let spin = AdaptiveSpin::new(sys::thread::usable_cores());
-        Waiter { strategy, spin, queue_is_busy: false }
+        Waiter { strategy, spin, head_start: HeadStart::default(), queue_is_busy: false }
     }
 
     pub(super) fn record_tasks(&mut self, ran: TasksRun) {
@@ -63,11 +65,33 @@ impl Waiter {
                 if found_work || now >= deadline {
                     Ok(now)
                 } else {
-                    self.block(cx, keys, now, deadline)
+                    self.block_punctually(cx, keys, now, deadline)
                 }
             }
-            Select::SpinThenBlock | Select::Block => self.block(cx, keys, now, deadline),
+            Select::SpinThenBlock => self.block_punctually(cx, keys, now, deadline),
+            Select::Block => self.block(cx, keys, now, deadline),
         }
+    }
+
+    #[inline]
+    fn block_punctually<S>(
+        &mut self,
+        cx: &mut Context<S>,
+        keys: &mut ReadyKeys,
+        now: Time,
+        deadline: Time,
+    ) -> io::Result<Time> {
+        let alarm = self.head_start.alarm(now, deadline);
+        let woke = self.block(cx, keys, now, alarm)?;
+        if woke < alarm || !self.spin.has_spare_core {
+            return Ok(woke);
+        }
+        self.head_start.record_waking(woke.since(alarm));
+        if woke >= deadline || keys.names_a_descriptor() {
+            return Ok(woke);
+        }
+        keys.clear();
+        Ok(spin(cx, keys, deadline)?.0)
     }
 
     fn block<S>(
