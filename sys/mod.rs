@@ -12,6 +12,7 @@
 //! | `deregister` | No later wait reports it | `EPOLL_CTL_DEL` | `EV_DELETE` with receipts |
 //! | `forget` | The same, just before a close | `EPOLL_CTL_DEL` | Drops queued changes |
 //! | `wait` | One key per descriptor, never early | The kernel fills the keys; a timerfd ends it | Both filters merge into one key |
+//! | `reports_breaks` | An edge read says if a short read may leave input | `EPOLLRDHUP`, `EPOLLPRI` | No, so channels stay level-triggered |
 //! | `waker` | Ends this wait or the next, from any thread | eventfd | `EVFILT_USER`, else a pipe |
 //!
 //! Everything else here is a thin safe wrapper. Each descriptor made is non-blocking and
