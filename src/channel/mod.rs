@@ -69,6 +69,8 @@ struct Channels<S: 'static> {
 struct Common<S: 'static> {
     clock: Clock,
     dirty: VecDeque<Key>,
+    /// How many of those, from the front, have had their output sent early in this turn.
+    flushed: usize,
     reads_since_flush: usize,
     notices: VecDeque<(Key, Notice<S>)>,
     /// The channel whose input is being answered.
@@ -103,6 +105,7 @@ impl<S> Channels<S> {
         let common = Common {
             clock,
             dirty: VecDeque::new(),
+            flushed: 0,
             reads_since_flush: 0,
             notices: VecDeque::new(),
             replying: None,

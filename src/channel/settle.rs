@@ -46,19 +46,28 @@ impl<S> Context<S> {
         }
     }
 
+    /// Only sends. All else waits for the turn's end, so that load changes no channel's behaviour.
     #[inline]
     fn flush_in_a_long_turn(&mut self) {
-        let common = &mut self.channels().common;
+        let channels = self.channels();
+        let common = &mut channels.common;
+        let unflushed = common.flushed..common.dirty.len();
         common.reads_since_flush += 1;
         // A broadcast waits for longer, so that each receiver gets many messages in one send.
-        if common.reads_since_flush >= READS_PER_FLUSH.max(common.dirty.len() / 2) {
-            self.settle_streams();
+        if common.reads_since_flush < READS_PER_FLUSH.max(unflushed.len() / 2) {
+            return;
+        }
+        (common.flushed, common.reads_since_flush) = (unflushed.end, 0);
+        for index in unflushed {
+            if let Some(mut entry) = channels.entry(channels.common.dirty[index]) {
+                _ = entry.transmit();
+            }
         }
     }
 
     pub(super) fn settle_streams(&mut self) {
         let common = &mut self.channels().common;
-        common.reads_since_flush = 0;
+        (common.flushed, common.reads_since_flush) = (0, 0);
         // Settling one channel can dirty a linked one, or itself. That waits for the next call.
         for _ in 0..common.dirty.len() {
             let Some(key) = self.channels().common.dirty.pop_front() else { break };

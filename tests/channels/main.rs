@@ -11,6 +11,7 @@ mod datagrams;
 mod edges;
 mod flow;
 mod layers;
+mod long_turns;
 mod panics;
 mod pipeline;
 mod relay;

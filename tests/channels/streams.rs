@@ -169,26 +169,3 @@ fn a_file_is_copied_where_it_cannot_be_sent_directly() {
     _ = act(&mut test, id, |ch| write_file(ch, &file, 199_999..200_001));
     assert_eq!(log.closed(), Io(ErrorKind::UnexpectedEof));
 }
-
-#[test]
-fn a_turn_that_serves_many_channels_does_not_keep_every_reply_for_its_end() {
-    let mut event_loop = netloop::EventLoop::new(()).unwrap();
-    let mut open = || {
-        let (ours, theirs) = unix_pair();
-        event_loop.register(ours, Raw, Echo).unwrap();
-        theirs
-    };
-    let peers: Vec<_> = (0..100).map(|_| open()).collect();
-    (0..3).for_each(|_| _ = event_loop.turn(Some(ms(0))).unwrap());
-    peers.iter().for_each(|mut peer| peer.write_all(b"ab").unwrap());
-    let check = move |_: &mut netloop::Context, _: &mut ()| {
-        peers.iter().for_each(|peer| peer.set_nonblocking(true).unwrap());
-        let read = |mut peer: &_| std::io::Read::read(&mut peer, &mut [0; 9]).ok();
-        let early: Vec<usize> = peers.iter().filter_map(read).collect();
-        assert_eq!(early, [2; 3 * 32]);
-    };
-    event_loop.execute(check).unwrap();
-    event_loop.turn(Some(ms(0))).unwrap();
-    let snapshot = event_loop.loop_handle().snapshot();
-    assert_eq!((snapshot.pending_tasks, snapshot.panics), (0, 0));
-}
