@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 use socket2::{SockAddr, Socket, Type};
 
 use crate::Result;
-use crate::measure::{in_slices, micros, quantile, repeat, report, slice};
+use crate::measure::{
+    YARDSTICK, in_slices, is_quick, micros, pooled, quantile, repeat, report, slice,
+};
 use crate::process::{Server, Side};
 
 pub const DATAGRAM_BYTES: usize = 1200;
@@ -288,13 +290,6 @@ impl<'a> Paced<'a> {
         }
         Ok(latencies)
     }
-
-    /// Returns the most requests a second that it can get through, just now.
-    fn capacity(&mut self) -> Result<f64> {
-        const BEYOND_REACH: f64 = 400_000.0;
-        let start = Instant::now();
-        Ok(self.send(BEYOND_REACH, slice() / 3)?.len() as f64 / start.elapsed().as_secs_f64())
-    }
 }
 
 /// A tail needs many samples, so its slices are this many times as long.
@@ -309,7 +304,12 @@ impl Load {
         let mut run = Run::new(self, server);
         let (_idle, mut links) = (run.open(self.idle)?, run.open(self.connections)?);
         costs(server, unit, |span| {
-            let sweeps = repeat(span, || run.sweep(&mut links))?;
+            let mut sweeps = repeat(span, || run.sweep(&mut links))?;
+            // The first sweep only sends, so alone it is a burst and not a steady load.
+            while span >= slice() && sweeps < 3.0 {
+                run.sweep(&mut links)?;
+                sweeps += 1.0;
+            }
             run.finish(&mut links)?;
             Ok(sweeps * (self.connections * self.frames) as f64)
         })
@@ -332,20 +332,27 @@ impl Load {
     }
 
     /// Gives a quantile of the latencies at `rate` requests a second.
-    pub fn tail_at_rate(self, server: &Server, rate: u32, share: f64) -> Result {
+    pub fn tail_at_rate(self, server: &Server, rate: f64, share: f64) -> Result {
         let mut paced = Paced::new(self, server)?;
-        in_slices(|span| Ok(quantile(&mut paced.send(rate.into(), TAIL_SLICE * span)?, share)))
+        pooled(|span| paced.send(rate, TAIL_SLICE * span), |all| quantile(all, share))
     }
 
-    /// The same, at a share of what raw epoll carries just before each slice. That is the same
-    /// yardstick for every contender.
+    /// The same, at a part of the round's yardstick, which is a [`capacity`](Self::capacity).
     pub fn tail_at_load(self, server: &Server, percent: u32, share: f64) -> Result {
-        let floor = Server::start(["--serve", "echo", "100 x 64 B", "epoll"])?;
-        let (mut yardstick, mut paced) = (Paced::new(self, &floor)?, Paced::new(self, server)?);
-        in_slices(|span| {
-            let rate = yardstick.capacity()? * f64::from(percent) / 100.0;
-            Ok(quantile(&mut paced.send(rate, TAIL_SLICE * span)?, share))
-        })
+        let rate = std::env::var(YARDSTICK).map_err(|_| format!("{YARDSTICK} must give a rate"))?;
+        self.tail_at_rate(server, rate.parse::<f64>()? * f64::from(percent) / 100.0, share)
+    }
+
+    /// Gives the most requests a second that a paced client gets through.
+    pub fn capacity(self, server: &Server) -> Result {
+        const BEYOND_REACH: f64 = 400_000.0;
+        let mut paced = Paced::new(self, server)?;
+        let rate = |span| {
+            let start = Instant::now();
+            let count = paced.send(BEYOND_REACH, span / 3)?.len();
+            Ok(vec![count as f64 / start.elapsed().as_secs_f64()])
+        };
+        pooled(rate, |rates| quantile(rates, 0.5))
     }
 
     /// Gives the 99th percentile of one connection's round trips in microseconds, while another
@@ -356,7 +363,7 @@ impl Load {
             Run::new(Load { piece: 64 << 10, ..load(1, 4 << 20) }, server),
         );
         let (mut quiet, mut loud) = (run.connect()?, flood.connect()?);
-        in_slices(|span| {
+        let sample = |span| {
             let mut latencies = Vec::new();
             repeat(TAIL_SLICE * span, || {
                 let start = Instant::now();
@@ -369,18 +376,22 @@ impl Load {
                 latencies.push(micros(start.elapsed()));
                 Ok(())
             })?;
-            Ok(quantile(&mut latencies, 0.99))
-        })
+            loud.finish(&mut flood.buffer)?;
+            Ok(latencies)
+        };
+        pooled(sample, |all| quantile(all, 0.99))
     }
 
     /// Gives the microseconds of CPU that the server uses in a second of silence.
     pub fn rest(self, server: &Server) -> Result {
-        let (_links, span) = (Run::new(self, server).open(self.connections)?, 10 * slice());
+        let _links = Run::new(self, server).open(self.connections)?;
+        std::thread::sleep(slice());
         let sleep = || {
+            // Long enough to meet a timer that rings each second.
+            let span = if is_quick() { slice() } else { Duration::from_millis(1100) };
             std::thread::sleep(span);
             Ok(span.as_secs_f64())
         };
-        sleep()?;
         report(cost(server, sleep)?.server_cpu)
     }
 

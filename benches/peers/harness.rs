@@ -39,6 +39,8 @@ pub struct Case {
     /// The peers of whom the best counts, and the ratio to reach, if any.
     comparisons: Vec<(&'static [&'static str], Option<f64>)>,
     takes_turns: bool,
+    /// The row, case and contender of a trial whose figure every contender in a round is given.
+    yardstick: Option<[&'static str; 3]>,
 }
 
 /// Each contender's figures in one round.
@@ -59,6 +61,7 @@ impl Case {
             contenders,
             comparisons,
             takes_turns: true,
+            yardstick: None,
         }
     }
 
@@ -87,20 +90,32 @@ impl Case {
         Case { takes_turns: false, ..self }
     }
 
-    /// Each round starts with another contender, so that none always follows the same.
-    fn run_round(&self, number: usize, is_quick: bool) -> Result<Round> {
-        let count = self.contenders.len();
-        let (mut figures, mut trials) = (vec![Vec::new(); count], VecDeque::new());
-        trials.extend((0..count).map(|turn| ((number + turn) % count, None)));
-        while let Some((index, trial)) = trials.pop_front() {
-            let args = ["--trial", self.row, &self.name, self.contenders[index].name];
-            let mut trial = trial.map_or_else(|| Trial::start(args, is_quick), Trial::resume)?;
-            let (figure, has_more) = trial.figure().map_err(|why| format!("{}: {why}", args[3]))?;
-            figures[index].push(figure);
-            match has_more {
-                true if self.takes_turns => trials.push_back((index, Some(trial))),
-                true => trials.push_front((index, Some(trial))),
-                false => {}
+    pub fn yardstick(self, trial: [&'static str; 3]) -> Case {
+        Case { yardstick: Some(trial), ..self }
+    }
+
+    fn run_round(&self, number: u64, is_quick: bool) -> Result<Round> {
+        let mut yardstick = Vec::new();
+        if let Some([row, name, who]) = self.yardstick {
+            let mut trial = Trial::start(["--trial", row, name, who], is_quick, None)?;
+            while let Some(paused) = trial.finish_slice(&mut yardstick)? {
+                trial = paused.resume()?;
+            }
+        }
+        let mut figures = vec![Vec::new(); self.contenders.len()];
+        let mut trials: VecDeque<_> = (0..figures.len()).map(|index| (index, None)).collect();
+        // So that none always follows the same.
+        fastrand::Rng::with_seed(number).shuffle(trials.make_contiguous());
+        while let Some((index, paused)) = trials.pop_front() {
+            let who = self.contenders[index].name;
+            let args = ["--trial", self.row, &self.name, who];
+            let start = || Trial::start(args, is_quick, yardstick.first().copied());
+            let trial = paused.map_or_else(start, Trial::resume);
+            let paused = trial.and_then(|trial| trial.finish_slice(&mut figures[index]));
+            match paused.map_err(|why| format!("{who}: {why}"))? {
+                None => {}
+                paused if self.takes_turns => trials.push_back((index, paused)),
+                paused => trials.push_front((index, paused)),
             }
         }
         eprint!(".");
@@ -128,8 +143,11 @@ impl Case {
         let raw = Vec::from_iter(contenders().map(describe));
         for (index, &(peers, target)) in self.comparisons.iter().enumerate() {
             let ratios = contenders().filter(|(_, name)| peers.contains(name)).map(compare);
-            let (peer, ratio, [low, high]) =
-                ratios.min_by(|a, b| a.1.total_cmp(&b.1)).expect("a known peer");
+            let least = ratios.reduce(|(a, ratio_a, bounds_a), (b, ratio_b, bounds_b)| {
+                let bounds = [0, 1].map(|end| bounds_a[end].min(bounds_b[end]));
+                (if ratio_a <= ratio_b { a } else { b }, ratio_a.min(ratio_b), bounds)
+            });
+            let (peer, ratio, [low, high]) = least.expect("a known peer");
             let goal = target.map_or("-".into(), |target| target.to_string());
             if is_tsv {
                 let (peers, raw) = (peers.join("/"), raw.join("\t"));
@@ -176,7 +194,7 @@ pub fn main([core, extra]: &[Vec<Case>; 2]) -> Result {
     for &arg in &args {
         match arg.split_once('=') {
             Some(("--case", value)) => text = value,
-            Some(("--rounds", value)) => rounds = value.parse::<std::num::NonZero<usize>>()?.get(),
+            Some(("--rounds", value)) => rounds = value.parse::<std::num::NonZero<u64>>()?.get(),
             _ if ["--bench", "--tsv", "--quick"].contains(&arg) => {}
             _ if cases().any(|(set, case)| set == arg || case.row == arg) => rows.push(arg),
             _ => {
@@ -197,7 +215,9 @@ pub fn main([core, extra]: &[Vec<Case>; 2]) -> Result {
         println!("{:15}{:27}{:15}{columns}", "row", "case", "against");
     }
     let mut failures = 0;
-    for (set, case) in cases().filter(|(_, case)| case.name.contains(text)) {
+    // A case with no comparison is only a yardstick.
+    let is_wanted = |case: &Case| case.name.contains(text) && !case.comparisons.is_empty();
+    for (set, case) in cases().filter(|(_, case)| is_wanted(case)) {
         if rows.is_empty() || rows.contains(&set) || rows.contains(&case.row) {
             eprint!("{} {} ", case.row, case.name);
             let figures: Result<Vec<_>> =

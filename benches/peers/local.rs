@@ -7,13 +7,13 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use netloop::codec::Raw;
-use netloop::{Channel, EventLoop, EventLoopGroup, Handler, Interest, Next, Trigger};
+use netloop::{Channel, CloseReason, EventLoop, EventLoopGroup, Handler, Interest, Next, Trigger};
 use nix::sys::eventfd::EventFd;
 use nix::time::ClockId;
 use tokio::task::{LocalSet, spawn_local, yield_now};
 
 use crate::Result;
-use crate::measure::{in_slices, median_micros, micros, nanos_each, repeat};
+use crate::measure::{in_slices, mean_nanos_each, median_micros, micros, nanos_each, repeat};
 use crate::process::{Server, Side};
 use crate::servers::{keep_alive, tokio::runtime};
 
@@ -188,15 +188,19 @@ fn delays(shortest: Duration) -> impl FnMut() -> Duration {
     move || Duration::from_millis(random.u64(millis..2 * millis))
 }
 
+/// A step goes through every timer, so that it includes any sweep of the cancelled ones.
+fn churn_all<T>(timers: &mut [T], mut churn: impl FnMut(&mut [T]) -> Result) -> Result {
+    mean_nanos_each(timers.len(), || timers.chunks_mut(BATCH).try_for_each(&mut churn))
+}
+
 /// The loop turns after each batch, so that work which is put off is counted too.
 pub fn netloop_churn(pending: usize, shortest: Duration, churn: Churn) -> Result {
     let (mut event_loop, mut delay) = (pinned(EventLoop::new(()))?, delays(shortest));
     let mut timers: Vec<_> =
         (0..pending).map(|_| event_loop.schedule(delay(), |_, _| ())).collect();
-    let mut starts = (0..pending).step_by(BATCH).cycle();
-    nanos_each(BATCH, || {
+    churn_all(&mut timers, |batch| {
         let later = Instant::now() + 2 * shortest;
-        for timer in &mut timers[starts.next().unwrap_or(0)..][..BATCH] {
+        for timer in batch {
             match churn {
                 Churn::Reset => assert!(event_loop.reset_timer_at(*timer, later)),
                 Churn::Replace => {
@@ -216,10 +220,9 @@ pub fn tokio_churn(pending: usize, shortest: Duration, churn: Churn) -> Result {
     let mut timers: Vec<_> = (0..pending).map(|_| Box::pin(tokio::time::sleep(delay()))).collect();
     // The first poll is what sets it.
     timers.iter_mut().for_each(|timer| assert!(timer.as_mut().poll(cx).is_pending()));
-    let mut starts = (0..pending).step_by(BATCH).cycle();
-    nanos_each(BATCH, || {
+    churn_all(&mut timers, |batch| {
         let later = (Instant::now() + 2 * shortest).into();
-        for timer in &mut timers[starts.next().unwrap_or(0)..][..BATCH] {
+        for timer in batch {
             match churn {
                 Churn::Reset => timer.as_mut().reset(later),
                 Churn::Replace => {
@@ -321,13 +324,17 @@ pub fn netloop_connects() -> Result {
         fn on_read(
             &mut self,
             ch: &mut Channel<[u8], usize>,
-            count: &mut usize,
+            _: &mut usize,
             data: &[u8],
         ) -> io::Result<()> {
             assert_eq!(data, b"x");
-            *count += 1;
             ch.close();
             Ok(())
+        }
+
+        fn on_close(&mut self, _: &mut Channel<[u8], usize>, count: &mut usize, why: CloseReason) {
+            assert!(matches!(why, CloseReason::Finished), "{why}");
+            *count += 1;
         }
     }
 

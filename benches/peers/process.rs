@@ -13,13 +13,13 @@ use nix::sys::{prctl, signal::Signal};
 use nix::unistd::{Pid, alarm};
 
 use crate::Result;
-use crate::measure::{MORE, QUICK, TAKES_TURNS};
+use crate::measure::{MORE, QUICK, TAKES_TURNS, YARDSTICK};
 
 /// The environment variable that tells a relay where to connect.
 pub const UPSTREAM: &str = "NETLOOP_BENCH_UPSTREAM";
 
-/// A child that hangs is ended after this.
-const CHILD_LIMIT_SECS: u32 = 30;
+/// A child that hangs is ended after this. It lives through the other contenders' turns too.
+const CHILD_LIMIT_SECS: u32 = 120;
 
 /// The cores that the process had before anything was pinned.
 static CORES: LazyLock<Vec<usize>> = LazyLock::new(|| {
@@ -82,9 +82,10 @@ pub struct Trial {
 }
 
 impl Trial {
-    pub fn start(args: [&str; 4], is_quick: bool) -> Result<Trial> {
+    pub fn start(args: [&str; 4], is_quick: bool, yardstick: Option<f64>) -> Result<Trial> {
         let mut command = again(args)?;
         command.env(TAKES_TURNS, "1").envs(is_quick.then_some((QUICK, "1")));
+        command.envs(yardstick.map(|figure| (YARDSTICK, figure.to_string())));
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let lines = BufReader::new(child.stdout.take().ok_or("no pipe")?).lines();
         Ok(Trial { child, lines })
@@ -96,16 +97,18 @@ impl Trial {
         Ok(self)
     }
 
-    /// Waits for its next figure, and also returns whether there are more.
-    pub fn figure(&mut self) -> Result<(f64, bool)> {
+    /// Waits for its slice to end, and adds any figure to `figures`. Returns itself if it has more.
+    pub fn finish_slice(mut self, figures: &mut Vec<f64>) -> Result<Option<Trial>> {
         let line = self.lines.next().transpose()?.unwrap_or_default();
         if let Some(figure) = line.strip_suffix(MORE) {
-            return Ok((figure.parse()?, true));
+            figures.extend((!figure.is_empty()).then(|| figure.parse::<f64>()).transpose()?);
+            return Ok(Some(self));
         }
         match self.child.wait()? {
-            status if status.success() => Ok((line.parse()?, false)),
-            status => Err(status.to_string().into()),
+            status if status.success() => figures.push(line.parse()?),
+            status => return Err(status.to_string().into()),
         }
+        Ok(None)
     }
 }
 

@@ -27,6 +27,9 @@ type Boxed = Box<dyn FnOnce(&mut Tally) + Send>;
 
 /// A loop on a thread of its own, which lives as long as the process.
 pub trait Remote: Sync + Sized + 'static {
+    /// Whether neither it nor its caller ever sleeps.
+    const SPINS: bool = false;
+
     fn spawn() -> Result<Self>;
 
     fn post(&self, task: impl FnOnce(&mut Tally) + Send + 'static);
@@ -36,8 +39,14 @@ pub trait Remote: Sync + Sized + 'static {
         &self,
         task: impl FnOnce(&mut Tally) -> R + Send + 'static,
     ) -> Result<R> {
-        let (sender, result) = tokio::sync::oneshot::channel();
+        let (sender, mut result) = tokio::sync::oneshot::channel();
         self.post(move |tally| _ = sender.send(task(tally)));
+        if Self::SPINS {
+            while result.is_empty() {
+                spin_loop();
+            }
+            return Ok(result.try_recv()?);
+        }
         Ok(result.blocking_recv()?)
     }
 
@@ -77,6 +86,8 @@ pub struct TunedMio<const SPINS: bool = false>(
 );
 
 impl<const SPINS: bool> Remote for TunedMio<SPINS> {
+    const SPINS: bool = SPINS;
+
     fn spawn() -> Result<Self> {
         let (mut poll, mut events) = (mio::Poll::new()?, mio::Events::with_capacity(8));
         let remote = Self(Arc::default(), mio::Waker::new(poll.registry(), mio::Token(0))?);

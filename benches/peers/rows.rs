@@ -27,6 +27,17 @@ macro_rules! on_every_loop {
     };
 }
 
+/// The same, beside a peer that never sleeps.
+macro_rules! beside_spinning {
+    ($case:expr, $work:ident ($($arg:expr),*)) => {
+        $case
+            .run("netloop", || remote::$work::<Netloop>($($arg),*))
+            .run("spinning mio", || remote::$work::<TunedMio<true>>($($arg),*))
+            .one_by_one()
+            .against(&["spinning mio"], None)
+    };
+}
+
 /// Returns the core cases and the extra ones.
 pub fn all() -> [Vec<Case>; 2] {
     let (mut core, mut extra) = (Vec::new(), Vec::new());
@@ -71,10 +82,18 @@ fn with_echoes(case: Case, bytes: usize) -> Case {
 }
 
 fn echoes(cases: &mut Vec<Case>) {
-    let case = Case::new("ping-pong", "64 B", "µs/round trip");
-    let case = with_echoes(case.client(|s| load(1, 64).saturate(s, |cost| cost.elapsed)), 64);
-    let case = case.server("spinning epoll", || floor::echo(Edge, true)).one_by_one();
-    cases.push(case.against(&["tuned mio"], 2.0));
+    let ping_pong = |name| {
+        Case::new("ping-pong", name, "µs/round trip")
+            .client(|s| load(1, 64).saturate(s, |cost| cost.elapsed))
+    };
+    cases.extend([
+        with_echoes(ping_pong("64 B"), 64).against(&["tuned mio"], 2.0),
+        ping_pong("64 B, floor")
+            .server("netloop", netloop::echo)
+            .server("spinning epoll", || floor::echo(Edge, true))
+            .one_by_one()
+            .against(&["spinning epoll"], None),
+    ]);
 
     for connections in [100, 5000] {
         for bytes in [64, KIB, 16 * KIB] {
@@ -102,10 +121,8 @@ fn tasks_and_timers(cases: &mut Vec<Case>) {
         on_every_loop!(tasks("1 producer, 32 B"), 6.0, tasks<4>(1)),
         on_every_loop!(tasks("3 producers, 32 B"), None, tasks<4>(3)),
         on_every_loop!(tasks("1 producer, 200 B"), None, tasks<25>(1)),
-        on_every_loop!(hand_off("every 5 us"), 20.0, hand_off(false))
-            .run("spinning mio", || remote::hand_off::<TunedMio<true>>(false))
-            .one_by_one()
-            .against(&["spinning mio"], None),
+        on_every_loop!(hand_off("every 5 us"), 20.0, hand_off(false)),
+        beside_spinning!(hand_off("every 5 us, floor"), hand_off(false)),
         on_every_loop!(hand_off("after 5 us idle"), None, hand_off(true)),
         Case::new("local-tasks", "1000 at once", "ns/task")
             .run("netloop", local::netloop_tasks)
@@ -157,8 +174,9 @@ fn footprint(cases: &mut Vec<Case>) {
     );
 
     let light = |case: Case| with_mio(case.server("netloop", netloop::echo)).against(&["mio"], 0.9);
-    for (peers, rate) in [(10, 1000), (10, 10_000), (100, 80_000)] {
-        let case = Case::new("cpu-light", format!("{rate} a second"), "CPU µs/request");
+    for (peers, rate) in [(10, 1000), (1, 10_000), (1, 25_000), (4, 80_000), (100, 80_000)] {
+        let case =
+            Case::new("cpu-light", format!("{rate} a second from {peers}"), "CPU µs/request");
         cases.push(light(case.client(move |s| load(peers, 64).pace(s, rate))));
     }
     cases.push(light(Case::new("cpu-light", "idle", "CPU µs/s").client(|s| load(10, 64).rest(s))));
@@ -208,9 +226,11 @@ fn services(cases: &mut Vec<Case>) {
 }
 
 fn transfers(cases: &mut Vec<Case>) {
-    for (name, peers, burst, target) in
-        [("bursts of 32", 8, 32, Some(4.0)), ("64 peers", 64, 1, None)]
-    {
+    for (name, peers, burst, target) in [
+        ("bursts of 32, 1 peer", 1, 32, Some(4.0)),
+        ("bursts of 32, 8 peers", 8, 32, Some(4.0)),
+        ("64 peers", 64, 1, None),
+    ] {
         cases.push(
             Case::new("udp", name, "CPU ns/datagram")
                 .client(move |s| client::datagrams(s, peers, burst))
@@ -250,6 +270,7 @@ fn extra_threads(cases: &mut Vec<Case>) {
     let download = Load { route: Route::Download, ..load(1, REPLY_BYTES) };
     cases.extend([
         on_every_loop!(Case::new("submit", "and wait", "µs"), 1.0, submit()),
+        beside_spinning!(Case::new("submit", "and wait, floor", "µs"), submit()),
         on_every_loop!(Case::new("loop-to-loop", "to and fro", "ns/hop"), 1.0, loop_to_loop()),
         pair("remote-timers", "set, cancel", "ns", remote::netloop_timers, remote::tokio_timers),
         pair(
@@ -354,16 +375,22 @@ fn tails(cases: &mut Vec<Case>) {
     cases.extend([
         best(tail("p99 beside a flood".into()).client(|s| load(1, 64).beside_flood(s)), 64 * KIB),
         tail("p99 beside tasks".into())
-            .client(|s| load(10, 64).tail_at_rate(s, 1000, 0.99))
+            .client(|s| load(10, 64).tail_at_rate(s, 2000.0, 0.99))
             .one_by_one()
             .server("netloop", netloop::echo_beside_tasks)
             .server("tokio", tokio::echo_beside_tasks)
             .against(&["tokio"], 1.0),
     ]);
+    cases.push(
+        Case::new("tail", "capacity", "a second")
+            .client(|s| load(100, 64).capacity(s))
+            .server("epoll", || floor::echo(Level, false)),
+    );
     for percent in [50, 90] {
         for (name, share) in [("p99", 0.99), ("p99.9", 0.999)] {
             let case = tail(format!("{name} at {percent}% load"))
-                .client(move |s| load(100, 64).tail_at_load(s, percent, share));
+                .client(move |s| load(100, 64).tail_at_load(s, percent, share))
+                .yardstick(["tail", "capacity", "epoll"]);
             cases.push(best(case, 64));
         }
     }

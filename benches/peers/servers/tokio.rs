@@ -114,7 +114,7 @@ where
             codec.encode(reply(frame), &mut output)?;
         }
         stream.write_all_buf(&mut output).await?;
-        input.reserve(4096);
+        input.reserve(8192);
     }
     Ok(())
 }
