@@ -292,6 +292,15 @@ impl<'a> Paced<'a> {
     }
 }
 
+/// A quantile of latencies.
+#[derive(Clone, Copy)]
+pub enum Tail {
+    /// Of a whole trial.
+    Overall(f64),
+    /// Of each slice, whose median leaves out the machine's rare stalls, and any contender's too.
+    Usual(f64),
+}
+
 /// A tail needs many samples, so its slices are this many times as long.
 const TAIL_SLICE: u32 = 5;
 
@@ -332,15 +341,19 @@ impl Load {
     }
 
     /// Gives a quantile of the latencies at `rate` requests a second.
-    pub fn tail_at_rate(self, server: &Server, rate: f64, share: f64) -> Result {
+    pub fn tail_at_rate(self, server: &Server, rate: f64, tail: Tail) -> Result {
         let mut paced = Paced::new(self, server)?;
-        pooled(|span| paced.send(rate, TAIL_SLICE * span), |all| quantile(all, share))
+        let mut sample = |span| paced.send(rate, TAIL_SLICE * span);
+        match tail {
+            Tail::Overall(share) => pooled(sample, |all| quantile(all, share)),
+            Tail::Usual(share) => in_slices(|span| Ok(quantile(&mut sample(span)?, share))),
+        }
     }
 
     /// The same, at a part of the round's yardstick, which is a [`capacity`](Self::capacity).
-    pub fn tail_at_load(self, server: &Server, percent: u32, share: f64) -> Result {
+    pub fn tail_at_load(self, server: &Server, percent: u32, tail: Tail) -> Result {
         let rate = std::env::var(YARDSTICK).map_err(|_| format!("{YARDSTICK} must give a rate"))?;
-        self.tail_at_rate(server, rate.parse::<f64>()? * f64::from(percent) / 100.0, share)
+        self.tail_at_rate(server, rate.parse::<f64>()? * f64::from(percent) / 100.0, tail)
     }
 
     /// Gives the most requests a second that a paced client gets through.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ::netloop::Trigger::{Edge, Level};
 
-use crate::client::{self, Framing, Load, Route, cpu_nanos, load};
+use crate::client::{self, Framing, Load, Route, Tail, cpu_nanos, load};
 use crate::harness::Case;
 use crate::local::Timing::{Late, Spent};
 use crate::local::{self, Churn};
@@ -173,13 +173,23 @@ fn footprint(cases: &mut Vec<Case>) {
             .against(&["tuned tokio"], None),
     );
 
-    let light = |case: Case| with_mio(case.server("netloop", netloop::echo)).against(&["mio"], 0.9);
-    for (peers, rate) in [(10, 1000), (1, 10_000), (1, 25_000), (4, 80_000), (100, 80_000)] {
+    let light = |case: Case, target| {
+        with_mio(case.server("netloop", netloop::echo)).against(&["mio"], target)
+    };
+    for (peers, rate, target) in [
+        (10, 1000, Some(0.9)),
+        (1, 10_000, Some(0.9)),
+        (1, 25_000, Some(0.9)),
+        (100, 80_000, Some(0.9)),
+        // Few enough and fast enough for the loop to spin.
+        (4, 80_000, None),
+    ] {
         let case =
             Case::new("cpu-light", format!("{rate} a second from {peers}"), "CPU µs/request");
-        cases.push(light(case.client(move |s| load(peers, 64).pace(s, rate))));
+        cases.push(light(case.client(move |s| load(peers, 64).pace(s, rate)), target));
     }
-    cases.push(light(Case::new("cpu-light", "idle", "CPU µs/s").client(|s| load(10, 64).rest(s))));
+    let idle = Case::new("cpu-light", "idle", "CPU µs/s").client(|s| load(10, 64).rest(s));
+    cases.push(light(idle, Some(0.9)));
 
     for connections in [4, 100] {
         let shared = Load { shares_cores: true, ..load(connections, 64) };
@@ -375,7 +385,7 @@ fn tails(cases: &mut Vec<Case>) {
     cases.extend([
         best(tail("p99 beside a flood".into()).client(|s| load(1, 64).beside_flood(s)), 64 * KIB),
         tail("p99 beside tasks".into())
-            .client(|s| load(10, 64).tail_at_rate(s, 2000.0, 0.99))
+            .client(|s| load(10, 64).tail_at_rate(s, 2000.0, Tail::Overall(0.99)))
             .one_by_one()
             .server("netloop", netloop::echo_beside_tasks)
             .server("tokio", tokio::echo_beside_tasks)
@@ -387,9 +397,13 @@ fn tails(cases: &mut Vec<Case>) {
             .server("epoll", || floor::echo(Level, false)),
     );
     for percent in [50, 90] {
-        for (name, share) in [("p99", 0.99), ("p99.9", 0.999)] {
+        for (name, which) in [
+            ("p99", Tail::Overall(0.99)),
+            ("p99.9", Tail::Overall(0.999)),
+            ("usual p99", Tail::Usual(0.99)),
+        ] {
             let case = tail(format!("{name} at {percent}% load"))
-                .client(move |s| load(100, 64).tail_at_load(s, percent, share))
+                .client(move |s| load(100, 64).tail_at_load(s, percent, which))
                 .yardstick(["tail", "capacity", "epoll"]);
             cases.push(best(case, 64));
         }
