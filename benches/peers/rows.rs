@@ -225,6 +225,16 @@ fn services(cases: &mut Vec<Case>) {
             .server("tuned mio", || mio::echo(Tuned, true))
             .against(&["mio"], 6.0)
             .against(&["tuned mio"], 1.0),
+        cpu_per_message(
+            "pipelined",
+            "4 x 10 KiB",
+            Load { frames: 4, ..pipelined(10 * KIB, Framing::Length) },
+        )
+        .server("netloop", netloop::length_frames)
+        .server("mio", || mio::echo(Plain, true))
+        .server("tuned mio", || mio::echo(Tuned, true))
+        .against(&["mio"], None)
+        .against(&["tuned mio"], None),
         Case::new("fan-out", "10 to 1000", "CPU ns/delivery")
             .client(|s| load(1000, 64).fan_out(s, 10))
             .server("netloop", netloop::fan_out)

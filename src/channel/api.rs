@@ -108,7 +108,7 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
     }
 
     /// Encodes a message into the output, which is sent by the end of the turn. A large write to an
-    /// empty queue is sent at once, and a turn that reads many channels sends several times.
+    /// empty queue may be sent at once, and a turn that reads many channels sends several times.
     ///
     /// # Errors
     ///

@@ -265,6 +265,7 @@ impl<S: 'static, H: Handler<S>> AnyHandler<S> for H {
             match message? {
                 Some(message) => {
                     had_message = true;
+                    cx.channels().common.has_more_input = left > 0;
                     self.on_read(&mut own_channel::<H, S>(cx, key), state, message)
                         .or_else(|error| cx.excuse(key, error))?;
                 }

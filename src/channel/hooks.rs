@@ -43,6 +43,7 @@ impl<S> Hooks<S> for ChannelHooks {
             cx.report_panic(&culprit, panic);
         }
         let channels = cx.channels();
+        channels.common.turn = channels.common.turn.wrapping_add(1);
         let (count, queued) = (channels.count(), channels.common.queued);
         if !channels.is_trim_due && channels.wants_trim() {
             channels.is_trim_due = true;

@@ -68,6 +68,8 @@ struct Channels<S: 'static> {
 /// What the channels of one loop share.
 struct Common<S: 'static> {
     clock: Clock,
+    /// It wraps: a false match only costs a copy.
+    turn: u16,
     dirty: VecDeque<Key>,
     /// How many of those, from the front, have had their output sent early in this turn.
     flushed: usize,
@@ -75,6 +77,8 @@ struct Common<S: 'static> {
     notices: VecDeque<(Key, Notice<S>)>,
     /// The channel whose input is being answered.
     replying: Option<Key>,
+    /// Whether there are bytes behind the message that is being answered.
+    has_more_input: bool,
     /// The memory in all channels' output queues, and its limit.
     queued: usize,
     budget: usize,
@@ -104,11 +108,13 @@ impl<S> Channels<S> {
     fn new(clock: Clock, budget: usize) -> Channels<S> {
         let common = Common {
             clock,
+            turn: 0,
             dirty: VecDeque::new(),
             flushed: 0,
             reads_since_flush: 0,
             notices: VecDeque::new(),
             replying: None,
+            has_more_input: false,
             queued: 0,
             budget,
             closed: 0,

@@ -71,7 +71,8 @@ impl<S> Context<S> {
     ) {
         self.channels().common.replying = Some(key);
         self.call(state, key, f);
-        self.channels().common.replying = None;
+        let common = &mut self.channels().common;
+        (common.replying, common.has_more_input) = (None, false);
     }
 
     /// Drops an error that only passes on a send's finding the peer gone. Closing for it would throw

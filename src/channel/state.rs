@@ -152,6 +152,8 @@ pub(super) struct Conn<S: 'static> {
     pub(super) counted: usize,
     /// How many notices are queued for it.
     pub(super) notices: u32,
+    /// The `Common::turn` in which a write last went past its queue.
+    pub(super) sent_directly_in: u16,
 }
 
 /// The extras that can move to another thread.
@@ -281,7 +283,16 @@ impl Stream {
 impl<S> Conn<S> {
     pub(super) fn new(stream: Stream, (pipeline, handler): Parts<S>) -> Conn<S> {
         let handler = Some(handler);
-        Conn { stream, pipeline, handler, extras: None, registered: None, counted: 0, notices: 0 }
+        Conn {
+            stream,
+            pipeline,
+            handler,
+            extras: None,
+            registered: None,
+            counted: 0,
+            notices: 0,
+            sent_directly_in: u16::MAX,
+        }
     }
 
     pub(super) fn extras(&mut self) -> &mut Extras<S> {

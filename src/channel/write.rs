@@ -98,6 +98,8 @@ impl<S> Entry<'_, S> {
         let before = stream.output.as_deref().map(measure).unwrap_or_default();
         let direct = is_unobstructed.then_some(&stream.transport);
         let mut output = Output::new(&mut stream.output, &mut self.common.outbound, direct);
+        output.expects_more =
+            self.common.has_more_input || self.conn.sent_directly_in == self.common.turn;
         let result = run(&mut self.conn.pipeline.value, &mut output);
         let sent_directly = output.finish();
 
@@ -121,6 +123,7 @@ impl<S> Entry<'_, S> {
         let is_begun = match sent_directly {
             None => false,
             Some(Ok((sent, is_full))) => {
+                self.conn.sent_directly_in = self.common.turn;
                 self.record_send(sent, if is_full { Progress::Blocked } else { Progress::Done });
                 sent > 0
             }

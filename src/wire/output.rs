@@ -14,6 +14,9 @@ use crate::sys::socket::{self, MAX_TRANSFER_BYTES};
 /// From this size on, copying costs more than sharing a send with other writes could save.
 const SHORTEST_DIRECT_SEND: usize = 8 * 1024;
 
+/// The same, when other writes are likely to follow.
+const SHORTEST_UNGATHERED: usize = 32 * 1024;
+
 /// The end of a channel's output. Bytes leave in the order in which they are put.
 ///
 /// It implements [`io::Write`], which never fails, so `write!` works on it.
@@ -23,7 +26,9 @@ pub struct Output<'a> {
     spares: &'a mut Spares<Outbound>,
     /// Where a large write may go at once, if nothing is queued ahead of it.
     direct: Option<&'a Transport>,
-    /// What came of that: the bytes sent and whether the socket is now full, or its failure.
+    /// Whether other writes are likely to follow in this turn.
+    pub(crate) expects_more: bool,
+    /// What came of a direct send: the bytes sent and whether the socket is now full, or its failure.
     sent_directly: Option<io::Result<(usize, bool)>>,
 }
 
@@ -34,7 +39,7 @@ impl<'a> Output<'a> {
         spares: &'a mut Spares<Outbound>,
         direct: Option<&'a Transport>,
     ) -> Output<'a> {
-        Output { queue, spares, direct, sent_directly: None }
+        Output { queue, spares, direct, expects_more: false, sent_directly: None }
     }
 
     #[inline]
@@ -81,6 +86,7 @@ impl<'a> Output<'a> {
     #[inline(always)]
     fn send_directly<const N: usize>(&mut self, parts: [&[u8]; N], len: usize) -> usize {
         let may = N <= 16
+            && (len >= SHORTEST_UNGATHERED || !self.expects_more)
             && len <= MAX_TRANSFER_BYTES
             && self.queue.as_ref().is_none_or(|q| q.is_empty());
         let Some(transport) = self.direct.take().filter(|_| may) else { return 0 };

@@ -6,9 +6,12 @@ use std::sync::mpsc;
 use std::thread::sleep;
 use std::time::Duration;
 
-use netloop::{Bytes, DatagramHandler, DatagramSocket, Packet};
+use netloop::codec::FixedLength;
+use netloop::{Bytes, Channel, DatagramHandler, DatagramSocket, Handler, Packet, Server};
 
-use crate::common::{PATIENCE, assert_echoes, assert_goes_quiet, connect, ms, wait_until};
+use crate::common::{
+    PATIENCE, address_of, assert_echoes, assert_goes_quiet, connect, ms, resolve, wait_until,
+};
 use crate::observer::{Observer, POLL};
 use crate::rig::{ECHO, Reply, Rig};
 
@@ -84,6 +87,14 @@ fn a_steady_connection_costs_no_epoll_ctl_and_at_most_one_blocking_wait_per_requ
 }
 
 #[test]
+fn a_lone_caller_costs_one_accept() {
+    let rig = Rig::new();
+    let (address, mut client) = (rig.serve(ECHO), None);
+    let calls = calls_for(&rig, || exchange(client.insert(connect(address)), 1));
+    assert_eq!(count(&calls, "accept4"), 1, "{calls:?}");
+}
+
+#[test]
 fn putting_off_a_channel_timer_costs_no_call() {
     let reply: Reply = |ch, data| {
         ch.set_timer(HOUR);
@@ -102,6 +113,35 @@ fn many_small_writes_in_a_turn_cost_one_send() {
         calls_for(&rig, || exchange(&mut client, 2500)),
         ["recvfrom", "sendto", "epoll_wait"]
     );
+}
+
+#[test]
+fn a_run_of_large_writes_costs_two_sends() {
+    let (rig, mut client) =
+        warm_connection(|ch, _| (0..5).try_for_each(|_| ch.write(&[7; 9000])), 45_000);
+    let calls = calls_for(&rig, || exchange(&mut client, 45_000));
+    assert_eq!(calls, ["recvfrom", "sendto", "sendto", "epoll_wait"]);
+}
+
+#[test]
+fn large_replies_to_pipelined_requests_cost_one_send() {
+    struct Large;
+    impl Handler for Large {
+        type Codec = FixedLength;
+
+        fn on_read(&mut self, ch: &mut Channel, _: &mut (), _: &[u8]) -> std::io::Result<()> {
+            ch.write_with(|output| output.write_all(&[7; 9000]))
+        }
+    }
+    let rig = Rig::new();
+    let listener = Server::new(&rig.group).bind("127.0.0.1:0", |_| (FixedLength::new(1), Large));
+    let mut client = connect(address_of(&resolve(listener).unwrap()));
+    exchange(&mut client, 9000);
+    let calls = calls_for(&rig, || {
+        client.write_all(b"?????").unwrap();
+        client.read_exact(&mut [0; 45_000]).unwrap();
+    });
+    assert_eq!(calls, ["recvfrom", "sendto", "epoll_wait"]);
 }
 
 #[test]
