@@ -124,6 +124,22 @@ fn a_relay_loses_nothing_whether_splice_falters_or_is_forbidden() {
     });
 }
 
+#[cfg(epoll)]
+#[test]
+fn a_relay_of_large_pieces_copies_only_the_first() {
+    let (rig, upstream) = (Rig::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let mut client = connect(serve_relay(&rig, upstream.local_addr().unwrap()));
+    let mut sink = upstream.accept().unwrap().0;
+    for _ in 0..5 {
+        crate::common::assert_goes_quiet(rig.group.next());
+        // From the loop's own thread, so that it finds the piece whole.
+        client = rig.on_loop(move |_| client.write_all(&[7; 33_000]).map(|()| client).unwrap());
+        sink.read_exact(&mut [0; 33_000]).unwrap();
+    }
+    let sends = rig.observer.calls().into_iter().filter(|&call| call == "sendto").count();
+    assert_eq!(sends, 5 + 1, "the client's five, and one copy");
+}
+
 #[test]
 fn a_broken_splice_closes_both_sides_and_says_why() {
     fault_test(|rig| {
