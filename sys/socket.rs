@@ -186,7 +186,10 @@ pub(crate) fn is_plain_tcp(socket: &Socket) -> bool {
         layer[0] == 0 && socket.protocol().is_ok_and(|it| it == Some(socket2::Protocol::TCP))
     }
     #[cfg(not(target_os = "linux"))]
-    (false, socket).0
+    {
+        _ = socket;
+        false
+    }
 }
 
 /// Whether the socket has been told to `listen`.
@@ -207,4 +210,22 @@ pub(crate) fn unix_path(address: &SockAddr) -> Option<std::path::PathBuf> {
     // The BSDs may report the whole array, padded with NULs.
     let path = address.as_pathname()?.as_os_str().as_bytes().split(|&byte| byte == 0).next()?;
     (!path.is_empty()).then(|| std::ffi::OsStr::from_bytes(path).into())
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use socket2::Protocol;
+
+    use super::*;
+
+    #[test]
+    fn only_tcp_itself_is_plain_tcp() {
+        let is_plain = |kind, protocol| {
+            Socket::new(Domain::IPV4, kind, Some(protocol)).ok().map(|it| is_plain_tcp(&it))
+        };
+        assert_eq!(is_plain(Type::STREAM, Protocol::TCP), Some(true));
+        assert_eq!(is_plain(Type::DGRAM, Protocol::UDP), Some(false));
+        // Not every kernel has it.
+        assert_ne!(is_plain(Type::STREAM, Protocol::MPTCP), Some(true));
+    }
 }
