@@ -24,7 +24,7 @@ impl Rig {
     fn open(&mut self, script: impl Script) -> (ChannelId, TcpStream) {
         let (ours, theirs) = tcp_pair();
         let id = self.event_loop.register(ours, Raw, self.log.probe(script)).unwrap();
-        self.assert_comes_to_rest();
+        assert_sleeps(&mut self.event_loop);
         (id, theirs)
     }
 
@@ -35,16 +35,7 @@ impl Rig {
     #[track_caller]
     fn run_until(&mut self, is_done: impl Fn(&Rig) -> bool) {
         wait_until("all is read", || self.event_loop.turn(Some(ms(0))).unwrap() && is_done(self));
-        self.assert_comes_to_rest();
-    }
-
-    #[track_caller]
-    fn assert_comes_to_rest(&mut self) {
-        wait_until("a turn finds nothing to do", || {
-            let start = std::time::Instant::now();
-            self.event_loop.turn(Some(ms(10))).unwrap();
-            start.elapsed() >= ms(10)
-        });
+        assert_sleeps(&mut self.event_loop);
     }
 }
 
@@ -83,16 +74,22 @@ fn urgent_data_hides_nothing_behind_it_and_does_not_spin_the_loop() {
 // Other systems' default limits on socket buffers are too low for the rest.
 #[cfg(target_os = "linux")]
 mod backlog {
+    use std::os::fd::AsRawFd;
+
     use super::*;
 
     const READ: usize = 64 << 10;
 
     impl Rig {
-        /// Streams until the kernel has grown its buffers to hold `len` bytes, and leaves that many there.
+        /// Streams until the window has opened for `len` bytes, and leaves that many there.
         /// Returns how many it has sent in all.
         fn fill(&mut self, id: ChannelId, mut peer: &TcpStream, len: usize) -> usize {
             let receiver = self.event_loop.channel(id).unwrap().fd().unwrap().try_clone_to_owned();
             let (receiver, mut sent) = (TcpStream::from(receiver.unwrap()), 0);
+            // Linux grows the buffer to fit the mark, past what `SO_RCVBUF` may ask for. Left to
+            // itself, it grows it only if the timing suits.
+            set_receive_low_water(receiver.as_raw_fd(), 2 * MIB as i32);
+            set_receive_low_water(receiver.as_raw_fd(), 1);
             peer.set_nonblocking(true).unwrap();
             loop {
                 let count = peer.write(&vec![7; len]).unwrap();

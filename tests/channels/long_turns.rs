@@ -8,10 +8,6 @@ use netloop::codec::{Lines, Raw};
 
 use crate::probe::*;
 
-fn run_turns(event_loop: &mut EventLoop, count: usize) {
-    (0..count).for_each(|_| _ = event_loop.turn(Some(ms(0))).unwrap());
-}
-
 /// Returns the peers of 100 echoing channels.
 fn open_crowd(event_loop: &mut EventLoop) -> Vec<UnixStream> {
     let open = |_| {
@@ -20,7 +16,7 @@ fn open_crowd(event_loop: &mut EventLoop) -> Vec<UnixStream> {
         theirs
     };
     let peers = (0..100).map(open).collect();
-    run_turns(event_loop, 3);
+    poll_turns(event_loop, 3);
     peers
 }
 
@@ -40,7 +36,7 @@ fn not_every_reply_is_kept_for_the_end() {
         assert_eq!(early, [2; 3 * 32]);
     };
     event_loop.execute(check).unwrap();
-    run_turns(&mut event_loop, 1);
+    poll_turns(&mut event_loop, 1);
     let snapshot = event_loop.loop_handle().snapshot();
     assert_eq!((snapshot.pending_tasks, snapshot.panics), (0, 0));
 }
@@ -59,7 +55,7 @@ fn an_upgrade_still_waits_for_the_end() {
     let crowd = open_crowd(&mut event_loop);
     theirs.write_all(b"upgrade\nraw").unwrap();
     speak(&crowd);
-    run_turns(&mut event_loop, 3);
+    poll_turns(&mut event_loop, 3);
     assert_eq!(read_exactly(theirs, 7), b"101\nraw");
 }
 
@@ -76,6 +72,6 @@ fn a_pause_that_ends_in_its_turn_costs_no_input_before_a_reset() {
     reset(theirs);
     event_loop.channel(id).unwrap().pause();
     event_loop.execute(move |cx, _| cx.channel(id).unwrap().resume()).unwrap();
-    run_turns(&mut event_loop, 5);
+    poll_turns(&mut event_loop, 5);
     assert_eq!(log.messages(), [b"last"]);
 }

@@ -9,7 +9,7 @@ use std::sync::{Mutex, Once};
 use std::time::{Duration, Instant};
 
 use netloop::codec::Raw;
-use netloop::{Channel, EventLoopGroup, Handler, Listener, LoopHandle, Promise, Server};
+use netloop::{Channel, EventLoop, EventLoopGroup, Handler, Listener, LoopHandle, Promise, Server};
 
 /// How long anything that should happen may take, even on a loaded machine.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -42,6 +42,23 @@ pub fn assert_goes_quiet<S>(event_loop: &LoopHandle<S>) {
         let after = event_loop.snapshot();
         after.turns == before && after.phase == netloop::Phase::Waiting
     });
+}
+
+pub fn poll_turns<S>(event_loop: &mut EventLoop<S>, count: usize) {
+    for _ in 0..count {
+        event_loop.turn(Some(Duration::ZERO)).unwrap();
+    }
+}
+
+/// A spinning loop returns from every turn early; a quiet one soon waits out the whole timeout.
+#[track_caller]
+pub fn assert_sleeps<S>(event_loop: &mut EventLoop<S>) {
+    let slept = (0..10).any(|_| {
+        let start = Instant::now();
+        event_loop.turn(Some(ms(50))).unwrap();
+        start.elapsed() >= ms(50)
+    });
+    assert!(slept, "the loop never sleeps");
 }
 
 pub fn group_of(threads: usize) -> EventLoopGroup {
@@ -109,8 +126,14 @@ pub fn in_own_process(test: impl FnOnce()) {
 /// rest is yet to come, so whatever fakes that must call this.
 #[cfg(target_os = "linux")]
 pub fn announce_input(fd: i32) {
-    let (least, len) = (1_i32, size_of::<i32>() as libc::socklen_t);
-    // SAFETY: this option reads one `int`. It has the value already, but setting it wakes readers.
+    // It has this value already, but setting it wakes readers.
+    set_receive_low_water(fd, 1);
+}
+
+#[cfg(target_os = "linux")]
+pub fn set_receive_low_water(fd: i32, least: i32) {
+    let len = size_of::<i32>() as libc::socklen_t;
+    // SAFETY: this option reads one `int`.
     unsafe {
         libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_RCVLOWAT, (&raw const least).cast(), len)
     };

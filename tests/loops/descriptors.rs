@@ -12,7 +12,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::common::*;
-use crate::{assert_sleeps, cause, poll_turns, turn_until};
+use crate::{cause, turn_until};
 
 type Seen = Vec<Ready>;
 

@@ -14,7 +14,7 @@ mod tasks;
 mod timers;
 
 use std::sync::mpsc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use common::{PATIENCE, ms};
 use netloop::{Error, EventLoop, EventLoopGroup, LoopHandle, LoopOptions, Phase};
@@ -26,23 +26,6 @@ fn turn_until<S>(event_loop: &mut EventLoop<S>, done: impl Fn(&S) -> bool) {
         assert!(start.elapsed() < PATIENCE, "gave up turning the loop");
         event_loop.turn(Some(ms(100))).unwrap();
     }
-}
-
-fn poll_turns<S>(event_loop: &mut EventLoop<S>, count: usize) {
-    for _ in 0..count {
-        event_loop.turn(Some(Duration::ZERO)).unwrap();
-    }
-}
-
-/// A spinning loop returns from every turn early; a quiet one soon waits out the whole timeout.
-#[track_caller]
-fn assert_sleeps<S>(event_loop: &mut EventLoop<S>) {
-    let slept = (0..10).any(|_| {
-        let start = Instant::now();
-        event_loop.turn(Some(ms(50))).unwrap();
-        start.elapsed() >= ms(50)
-    });
-    assert!(slept, "the loop never sleeps");
 }
 
 fn one_loop<S: Default>(options: LoopOptions<S>) -> EventLoopGroup<S> {

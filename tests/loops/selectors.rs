@@ -13,7 +13,7 @@ use netloop::{
 
 use crate::common::*;
 use crate::descriptors::pair;
-use crate::{one_loop, poll_turns};
+use crate::one_loop;
 
 /// The system's selector, except that each wait may be replaced by `fault`'s answer.
 struct Faulty {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use netloop::{Error, EventLoop, LoopOptions, Signal, TestLoop};
 
 use crate::common::*;
-use crate::{assert_sleeps, cause, one_loop, poll_turns, stall, turn_until};
+use crate::{cause, one_loop, stall, turn_until};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
