@@ -18,8 +18,6 @@ use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFl
 use super::{Interest, Ready, ReadyKeys, Selector, Trigger, Wait, check};
 use crate::error::Describe;
 
-const TIMER: u64 = ReadyKeys::WAKE - 1;
-
 /// Fits a 32-bit `time_t`. A longer wait is simply resumed.
 const LONGEST_WAIT: Duration = Duration::from_secs(86_400);
 
@@ -51,7 +49,7 @@ impl SystemSelector {
         let flags = TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK;
         let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, flags).describe("timerfd_create")?;
         // In edge mode each write and each expiry is an event, so neither is ever read.
-        for (fd, token) in [(waker.as_fd(), ReadyKeys::WAKE), (timer.as_fd(), TIMER)] {
+        for (fd, token) in [(waker.as_fd(), ReadyKeys::WAKE), (timer.as_fd(), ReadyKeys::TIMER)] {
             epoll.add(fd, event(token, Interest::READ, Trigger::Edge)).describe("epoll_ctl")?;
         }
         let waker = Arc::new(EventFdWaker(waker));
@@ -125,7 +123,8 @@ impl Selector for SystemSelector {
         .describe("epoll_wait")?;
         // SAFETY: the kernel has written the first `count` events, and `count <= CAPACITY`.
         unsafe { keys.set_len(count) };
-        if self.timer_deadline.is_some() && ready.iter().any(|(token, _)| token == TIMER) {
+        if self.timer_deadline.is_some() && ready.iter().any(|(token, _)| token == ReadyKeys::TIMER)
+        {
             self.timer_deadline = None;
         }
         Ok(())

@@ -92,6 +92,9 @@ impl ReadyKeys {
     /// registered under it, nor under the number below it.
     pub const WAKE: u64 = u64::MAX;
 
+    /// The lower of the two reserved tokens, for a backend's own timer.
+    pub(super) const TIMER: u64 = ReadyKeys::WAKE - 1;
+
     pub(crate) fn new() -> Box<ReadyKeys> {
         Box::new(ReadyKeys { keys: ArrayVec::new(), refused: Vec::new() })
     }
@@ -136,7 +139,7 @@ impl ReadyKeys {
 
     /// Whether there is more than the selector's own keys.
     pub(crate) fn names_a_descriptor(&self) -> bool {
-        self.iter().any(|(token, _)| token < ReadyKeys::WAKE - 1) || !self.refused.is_empty()
+        self.iter().any(|(token, _)| token < ReadyKeys::TIMER) || !self.refused.is_empty()
     }
 
     #[inline]

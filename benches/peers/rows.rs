@@ -213,28 +213,24 @@ fn services(cases: &mut Vec<Case>) {
             .client(|s| load(32, 64).reconnect(s))
             .against(&["mio"], 1.0)
     };
+    let frames = |name, load| {
+        cpu_per_message("pipelined", name, load)
+            .server("netloop", netloop::length_frames)
+            .server("mio", || mio::echo(Plain, true))
+            .server("tuned mio", || mio::echo(Tuned, true))
+    };
     cases.extend([
         with_mio(accept("per loop").server("netloop", netloop::per_loop)),
         accept("through a boss")
             .server("netloop", netloop::boss)
             .server("mio", || mio::boss(Plain))
             .server("tuned mio", || mio::boss(Tuned)),
-        cpu_per_message("pipelined", "16 x 64 B", pipelined(64, Framing::Length))
-            .server("netloop", netloop::length_frames)
-            .server("mio", || mio::echo(Plain, true))
-            .server("tuned mio", || mio::echo(Tuned, true))
+        frames("16 x 64 B", pipelined(64, Framing::Length))
             .against(&["mio"], 6.0)
             .against(&["tuned mio"], 1.0),
-        cpu_per_message(
-            "pipelined",
-            "4 x 10 KiB",
-            Load { frames: 4, ..pipelined(10 * KIB, Framing::Length) },
-        )
-        .server("netloop", netloop::length_frames)
-        .server("mio", || mio::echo(Plain, true))
-        .server("tuned mio", || mio::echo(Tuned, true))
-        .against(&["mio"], None)
-        .against(&["tuned mio"], None),
+        frames("4 x 10 KiB", Load { frames: 4, ..pipelined(10 * KIB, Framing::Length) })
+            .against(&["mio"], None)
+            .against(&["tuned mio"], None),
         Case::new("fan-out", "10 to 1000", "CPU ns/delivery")
             .client(|s| load(1000, 64).fan_out(s, 10))
             .server("netloop", netloop::fan_out)
