@@ -98,6 +98,41 @@ impl From<Error> for io::Error {
     }
 }
 
+/// Something that a loop refused, handed back with the reason. `?` keeps just the reason.
+pub struct Rejected<T> {
+    /// Why it was refused.
+    pub error: io::Error,
+    /// What was refused.
+    pub item: T,
+}
+
+impl<T> Rejected<T> {
+    #[cold]
+    pub(crate) fn new(error: impl Into<io::Error>, item: T) -> Rejected<T> {
+        Rejected { error: error.into(), item }
+    }
+}
+
+impl<T> From<Rejected<T>> for io::Error {
+    fn from(rejected: Rejected<T>) -> io::Error {
+        rejected.error
+    }
+}
+
+impl<T> fmt::Debug for Rejected<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Rejected").field("error", &self.error).finish_non_exhaustive()
+    }
+}
+
+impl<T> fmt::Display for Rejected<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<T> error::Error for Rejected<T> {}
+
 #[derive(Debug)]
 struct Described {
     operation: String,

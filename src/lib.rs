@@ -41,16 +41,19 @@
 mod bootstrap;
 mod channel;
 pub mod codec;
+mod current;
 mod error;
 mod event_loop;
 mod group;
 mod pipeline;
+mod promise;
+mod spin;
 mod sync;
 #[allow(unsafe_code)]
 #[path = "../sys/mod.rs"]
 mod sys;
 mod table;
-mod test_loop;
+mod testing;
 mod unwind;
 mod wire;
 
@@ -60,11 +63,10 @@ pub use channel::{
     Channel, ChannelHandle, ChannelId, ChannelOptions, DatagramHandler, DatagramId,
     DatagramOptions, DatagramPeer, DatagramSocket, Handler, Packet,
 };
-pub use error::Error;
+pub use error::{Error, Rejected};
 pub use event_loop::{
-    Context, EventLoop, LoopHandle, LoopOptions, Next, Phase, Promise, Rejected, Scheduled, Select,
-    SelectStrategy, ShutdownReport, SignalWatch, Snapshot, Status, Task, TaskQueue, TimerId,
-    WatchId, WhenFull,
+    Context, EventLoop, LoopHandle, LoopOptions, Next, Phase, Scheduled, Select, SelectStrategy,
+    ShutdownReport, SignalWatch, Snapshot, Status, Task, TaskQueue, TimerId, WatchId, WhenFull,
 };
 pub use group::{
     ByKey, Chooser, EventLoopGroup, GroupBuilder, GroupHandle, LeastLoaded, Loops, RoundRobin,
@@ -75,12 +77,13 @@ pub use pipeline::Tls;
 pub use pipeline::{
     CloseReason, Codec, Event, Input, Layer, Pipeline, Scratch, Sink, Stage, Staged, Timeout,
 };
+pub use promise::Promise;
 #[cfg(feature = "rustls")]
 pub use rustls;
 pub use sys::ancillary::Credentials;
 pub use sys::signal::Signal;
 pub use sys::{Interest, Ready, ReadyKeys, Selector, SystemSelector, Trigger, Wait};
-pub use test_loop::TestLoop;
+pub use testing::TestLoop;
 pub use wire::{Address, Output};
 
 /// Has the tests compile and run every code block of the manual.

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use crate::Error;
+use crate::error::Error;
 
 /// Runs `f`, turning a panic into [`Error::Panicked`].
 #[inline(always)]

@@ -5,7 +5,7 @@
 //! Sealing the ring is crossbeam's work, which loom cannot see; `ring.rs` races it on real threads.
 //! Each `should_panic` test weakens one of the gate's orderings, to show that the check bites.
 
-#[path = "../src/event_loop/gate.rs"]
+#[path = "../src/event_loop/tasks/gate.rs"]
 mod gate;
 
 use std::sync::atomic::Ordering::Relaxed;

@@ -8,14 +8,12 @@ use std::time::Duration;
 
 use super::Workers;
 use super::listener::{Accepting, Control, ListeningSocket, Place};
-use crate::event_loop::Time;
+use crate::channel::{ChannelOptions, Handler};
+use crate::event_loop::{Context, LoopHandle, Next, Time, TimerId, WatchId};
 use crate::sync::{Mutex, Ordering, lock};
 use crate::sys::socket::{self, AcceptError, Socket};
-use crate::wire::{Family, Transport};
-use crate::{
-    Address, ChannelOptions, Context, Handler, Interest, LoopHandle, Next, TimerId, Trigger,
-    WatchId,
-};
+use crate::sys::{Interest, Trigger};
+use crate::wire::{Address, Family, Transport};
 
 /// One listener's share of a turn.
 const ACCEPTS_PER_TURN: usize = 64;
@@ -210,7 +208,7 @@ impl<B> Acceptor<B> {
 
     /// The connection stays in the backlog, so going on at once would spin.
     fn rest(self: &Arc<Self>, cx: &mut Context<B>, cause: &io::Error) {
-        let (mut state, now) = (lock(&self.state), cx.clock.now());
+        let (mut state, now) = (lock(&self.state), cx.clock().now());
         if now >= state.next_warning {
             state.next_warning = now + WARNING_INTERVAL;
             log::warn!(

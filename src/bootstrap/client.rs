@@ -4,11 +4,12 @@ use std::os::fd::OwnedFd;
 use std::{fmt, io};
 
 use super::Workers;
-use crate::channel::Out;
-use crate::{
-    Address, ChannelHandle, ChannelId, ChannelOptions, Context, GroupHandle, Handler, Promise,
-    unwind,
-};
+use crate::channel::{ChannelHandle, ChannelId, ChannelOptions, Handler, Out};
+use crate::event_loop::Context;
+use crate::group::GroupHandle;
+use crate::promise::Promise;
+use crate::unwind;
+use crate::wire::Address;
 
 /// Connects channels, or adopts sockets, from any thread. A handler that wants a channel on its own
 /// loop calls [`Context::connect`].

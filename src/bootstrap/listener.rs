@@ -5,11 +5,12 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 use std::{fmt, io};
 
-use crate::event_loop::{Latch, LoopId};
+use crate::current::LoopId;
+use crate::error::Error;
+use crate::promise::{Latch, Promise};
 use crate::sync::{AtomicUsize, Mutex, Ordering::SeqCst, lock};
 use crate::sys::socket::Socket;
-use crate::wire::SocketFile;
-use crate::{Address, Error, Promise};
+use crate::wire::{Address, SocketFile};
 
 /// One loop's accepting, as other threads see it.
 pub(super) trait Accepting: Send + Sync {

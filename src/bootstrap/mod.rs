@@ -10,7 +10,8 @@ use std::fmt;
 pub use self::client::Client;
 pub use self::listener::Listener;
 pub use self::server::Server;
-use crate::{EventLoopGroup, GroupHandle, LoopHandle};
+use crate::event_loop::LoopHandle;
+use crate::group::{EventLoopGroup, GroupHandle};
 
 /// The loops that a [`Server`] or a [`Client`] uses: a reference to a group, or to a single loop's
 /// handle, converts to this.

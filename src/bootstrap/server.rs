@@ -7,11 +7,13 @@ use std::{fmt, io};
 use super::acceptor::{Acceptor, Destination, Handover};
 use super::listener::{Control, ListeningSocket};
 use super::{Listener, Workers};
+use crate::channel::{ChannelOptions, Handler};
+use crate::current::is_running_a_loop;
 use crate::error::{Describe, invalid};
-use crate::event_loop::{is_running_a_loop, start_all};
+use crate::event_loop::start_all;
+use crate::promise::Promise;
 use crate::sys::socket::{self, Socket, Type};
-use crate::wire::{Family, SocketFile};
-use crate::{Address, ChannelOptions, Handler, Promise};
+use crate::wire::{Address, Family, SocketFile};
 
 /// Starts an acceptor on a loop whose state type is its own affair.
 type StartBoss =

@@ -12,10 +12,12 @@ use super::handler::{AnyPipeline, Encode};
 use super::holds::wrong_handler;
 use super::state::{Conn, Flags, Link};
 use super::{ChannelOptions, Channels, Entry, Handler};
-use crate::error::invalid;
-use crate::event_loop::LoopId;
+use crate::current::LoopId;
+use crate::error::{Error, invalid};
+use crate::event_loop::Context;
+use crate::pipeline::{CloseReason, Event, Layer, Pipeline};
 use crate::table::{Key, impl_id_traits};
-use crate::{Address, CloseReason, Context, Error, Event, Layer, Output, Pipeline};
+use crate::wire::{Address, Output};
 
 /// Names a stream channel whose outbound message is `M`, on its loop.
 ///
@@ -98,13 +100,17 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
 
     #[inline]
     pub(super) fn conn(&self) -> &Conn<S> {
-        self.cx.upper.get::<Channels<S>>().and_then(|c| c.streams.get(self.key)).expect(STILL_THERE)
+        self.cx
+            .upper()
+            .get::<Channels<S>>()
+            .and_then(|c| c.streams.get(self.key))
+            .expect(STILL_THERE)
     }
 
     /// Returns the id by which any code on this loop can reach the channel.
     #[inline]
     pub fn id(&self) -> ChannelId<M> {
-        ChannelId::new(self.cx.id, self.key)
+        ChannelId::new(self.cx.loop_id(), self.key)
     }
 
     /// Encodes a message into the output, which is sent by the end of the turn. A large write to an

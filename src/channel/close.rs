@@ -8,11 +8,12 @@ use std::io;
 use super::Entry;
 use super::notices::Notice;
 use super::state::{Flags, Link, Reading, Writing};
-use crate::error::{describe, duplicate};
+use crate::error::{Error, describe, duplicate};
+use crate::event_loop::Context;
+use crate::pipeline::CloseReason;
 use crate::sys::Ready;
 use crate::table::Key;
 use crate::wire::Transport;
-use crate::{CloseReason, Context, Error};
 
 impl<S> Context<S> {
     /// Closes the channel gracefully, after the writes that its handles have accepted.

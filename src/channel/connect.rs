@@ -6,11 +6,10 @@ use super::deadlines::{Kind, RETRY_DELAY};
 use super::state::{Flags, Link, Stream};
 use super::{ChannelId, ChannelOptions, Handler, Out};
 use crate::error::describe;
-use crate::event_loop::Time;
+use crate::event_loop::{Context, Time};
 use crate::sys::socket::{self, ConnectStart, Type};
 use crate::table::Key;
-use crate::wire::{Family, Transport};
-use crate::{Address, Context};
+use crate::wire::{Address, Family, Transport};
 
 pub(super) type StandIn = dyn FnMut(ChannelId, &Address) -> Transport;
 
@@ -49,10 +48,10 @@ impl<S> Context<S> {
         handler: H,
     ) -> io::Result<ChannelId<Out<H, S>>> {
         self.check_open().and_then(|()| options.check())?;
-        let (address, deadline) = (address.into(), self.clock.now() + options.0.connect_timeout);
+        let (address, deadline) = (address.into(), self.clock().now() + options.0.connect_timeout);
         let mut stream = Stream::new(Transport::Absent, address.clone(), options.clone());
         stream.flags.insert(Flags::DIALLED);
-        let id = ChannelId::new(self.id, self.channels().streams.next_key());
+        let id = ChannelId::new(self.loop_id(), self.channels().streams.next_key());
         if let Some(stand_in) = &mut self.channels().stand_in {
             stream.transport = stand_in(id, &address);
             return Ok(self.open_stream(stream, codec, handler));
@@ -68,7 +67,7 @@ impl<S> Context<S> {
         ) {
             self.dial(key, Err(error), deadline);
         }
-        Ok(ChannelId::new(self.id, key))
+        Ok(ChannelId::new(self.loop_id(), key))
     }
 
     /// Has every later connect succeed at once, with the transport that `stand_in` gives.
@@ -168,8 +167,10 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
+    use crate::channel::Channel;
     use crate::codec::Raw;
-    use crate::{Channel, CloseReason, EventLoop};
+    use crate::event_loop::EventLoop;
+    use crate::pipeline::CloseReason;
 
     type Outcome = Option<Result<Address, String>>;
 
@@ -203,7 +204,7 @@ mod tests {
         let stream = Stream::new(Transport::Absent, "name:1".into(), ChannelOptions::new());
         let key = event_loop.add_channel(stream, Raw, Report).key;
         event_loop.channel_by_key(key).unwrap().write(&b"early"[..]).unwrap();
-        let deadline = event_loop.clock.now() + Duration::from_secs(30);
+        let deadline = event_loop.clock().now() + Duration::from_secs(30);
         event_loop.dial(key, Ok(found.to_vec()), deadline);
         while event_loop.state().is_none() {
             event_loop.turn(None).unwrap();

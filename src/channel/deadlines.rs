@@ -9,9 +9,10 @@ use std::time::Duration;
 use super::Entry;
 use super::state::{Flags, Link, Writing};
 use crate::error::describe;
-use crate::event_loop::Time;
+use crate::event_loop::{Context, Time};
+use crate::pipeline::{Event, Timeout};
+use crate::sys::Interest;
 use crate::table::Key;
-use crate::{Context, Event, Interest, Timeout};
 
 /// How long after its last input a closed channel, whose output has all been taken, still waits for
 /// the peer's FIN. It is also the longest gap between two looks at a stalled peer.
@@ -92,7 +93,7 @@ impl<S> Context<S> {
     }
 
     fn ring(&mut self, key: Key) {
-        let now = self.clock.now();
+        let now = self.clock().now();
         for kind in KINDS {
             let Some(mut entry) = self.entry(key) else { return };
             entry.conn.extras().alarm = None;

@@ -5,10 +5,11 @@ use std::io;
 
 use super::Channel;
 use super::read::Decoded;
-use crate::pipeline::ScratchBuffers;
+use crate::event_loop::Context;
+use crate::pipeline::{CloseReason, Event, Input, Pipeline, ScratchBuffers, Timeout};
 use crate::sys::AnyBox;
 use crate::table::Key;
-use crate::{CloseReason, Context, Event, Input, Output, Pipeline, Timeout};
+use crate::wire::Output;
 
 /// The outbound message of the handler `H`.
 pub(crate) type Out<H, S> = <<H as Handler<S>>::Codec as Pipeline>::Out;

@@ -7,10 +7,9 @@ use super::handler::own_channel;
 use super::notices::Notice;
 use super::state::Flags;
 use super::{Channel, ChannelId, Channels, Entry, Handler, Out};
-use crate::error::invalid;
-use crate::event_loop::Admission;
+use crate::error::{Error, Rejected, invalid};
+use crate::event_loop::{Admission, Context, LoopHandle, Task};
 use crate::table::Key;
-use crate::{Context, Error, LoopHandle, Rejected, Task};
 
 /// Messages that may wait at another loop before a channel that sends more is held.
 const UNHELD_MESSAGES: usize = 1024;

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use super::state::{Flags, Writing};
 use super::{Channels, STREAM_TAG};
-use crate::event_loop::Hooks;
+use crate::event_loop::{Context, Hooks};
+use crate::pipeline::{CloseReason, Event};
 use crate::sys::{Ready, Selector};
 use crate::table::Key;
-use crate::{CloseReason, Context, Event};
 
 /// How long spare memory is kept after a burst.
 const TRIM_DELAY: Duration = Duration::from_secs(1);
@@ -54,14 +54,14 @@ impl<S> Hooks<S> for ChannelHooks {
     }
 
     fn has_work(&self, cx: &Context<S>) -> bool {
-        cx.upper.get().is_some_and(|channels: &Channels<S>| {
+        cx.upper().get().is_some_and(|channels: &Channels<S>| {
             let common = &channels.common;
             !common.dirty.is_empty() || !common.notices.is_empty() || channels.datagrams.has_work()
         })
     }
 
     fn register_all(&self, cx: &Context<S>, selector: &mut dyn Selector) -> io::Result<()> {
-        let Some(channels) = cx.upper.get::<Channels<S>>() else { return Ok(()) };
+        let Some(channels) = cx.upper().get::<Channels<S>>() else { return Ok(()) };
         for (key, conn) in channels.streams.iter() {
             if let Some(interest) = conn.registered {
                 conn.stream.transport.watch(selector, key.token(STREAM_TAG), interest, false)?;
@@ -82,7 +82,7 @@ impl<S> Hooks<S> for ChannelHooks {
     }
 
     fn open_count(&self, cx: &Context<S>) -> usize {
-        cx.upper.get().map_or(0, Channels::<S>::count)
+        cx.upper().get().map_or(0, Channels::<S>::count)
     }
 
     fn close_all(&self, cx: &mut Context<S>, state: &mut S) -> (usize, usize) {

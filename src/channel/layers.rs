@@ -5,9 +5,10 @@ use std::io;
 use super::Entry;
 use super::deadlines::Kind;
 use super::state::{Flags, Link, Reading};
-use crate::error::{Describe, duplicate};
+use crate::error::{Describe, Error, duplicate};
+use crate::pipeline::{Event, Layer};
+use crate::unwind;
 use crate::wire::Inbound;
-use crate::{Error, Event, Layer, unwind};
 
 impl<S> Entry<'_, S> {
     /// If the layer cannot start, the channel fails.

@@ -8,9 +8,10 @@ use super::holds::wrong_handler;
 use super::notices::Notice;
 use super::state::{Conn, Extras, Flags, Link, Luggage, Parts, Stream};
 use super::{Channel, Handler};
-use crate::error::invalid;
+use crate::error::{Error, invalid};
+use crate::event_loop::{Context, LoopHandle};
+use crate::pipeline::Event;
 use crate::table::Key;
-use crate::{Context, Error, Event, LoopHandle};
 
 type Packed<S> = Box<dyn FnOnce() -> Parts<S> + Send>;
 

@@ -42,13 +42,13 @@ use self::notices::Notice;
 pub use self::options::ChannelOptions;
 pub use self::remote::ChannelHandle;
 use self::state::{Conn, Flags};
-use crate::event_loop::Clock;
+use crate::error::Error;
+use crate::event_loop::{Clock, Context};
 use crate::pipeline::ScratchBuffers;
 use crate::sys::Selector;
 use crate::sys::zero_copy::SplicePipe;
 use crate::table::{Key, Table};
 use crate::wire::{Inbound, InboundSpares, Outbound, Spares};
-use crate::{Context, Error};
 
 /// The tags of the two tables in a selector token.
 const STREAM_TAG: u32 = 1;
@@ -185,16 +185,17 @@ impl<S> Context<S> {
 
     #[inline]
     fn channels_and_selector(&mut self) -> (&mut Channels<S>, &mut dyn Selector) {
-        if !self.upper.is_installed() {
+        if !self.upper().is_installed() {
             self.install_channels();
         }
-        (self.upper.get_mut().expect("channels are the only upper layer"), &mut *self.selector)
+        let (upper, selector) = self.upper_and_selector();
+        (upper.get_mut().expect("channels are the only upper layer"), selector)
     }
 
     #[cold]
     fn install_channels(&mut self) {
-        let channels = Channels::<S>::new(self.clock.clone(), self.output_budget);
-        self.upper.install(channels, &hooks::ChannelHooks);
+        let channels = Channels::<S>::new(self.clock().clone(), self.output_budget());
+        self.upper_and_selector().0.install(channels, &hooks::ChannelHooks);
     }
 
     #[inline]

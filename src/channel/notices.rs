@@ -7,8 +7,10 @@ use super::handler::AnyHandler;
 use super::migrate::Departure;
 use super::state::{Flags, Link};
 use super::write::means_peer_is_gone;
+use crate::error::Error;
+use crate::event_loop::Context;
+use crate::pipeline::{CloseReason, Event};
 use crate::table::Key;
-use crate::{CloseReason, Context, Error, Event};
 
 /// Is given the handler, as its own type.
 pub(super) type Visit<S> = dyn FnOnce(&mut dyn Any, &mut Context<S>, &mut S) -> io::Result<()>;

@@ -10,10 +10,12 @@ use super::handler::AnyPipeline;
 use super::state::{Conn, Flags, Link, Stream};
 use super::{ChannelHandle, ChannelId, ChannelOptions, Entry, Handler, Out};
 use crate::error::{Describe, describe, invalid};
-use crate::event_loop::{Cancellable, Resolver};
+use crate::event_loop::Context;
+use crate::pipeline::{CloseReason, Event};
+use crate::promise::{Cancellable, Resolver};
 use crate::sys::socket::{self, Socket, Type};
-use crate::wire::{Family, Transport};
-use crate::{Address, CloseReason, Context, Event, unwind};
+use crate::unwind;
+use crate::wire::{Address, Family, Transport};
 
 /// Whatever an accepted channel holds against its listener's limit, until its socket closes.
 pub(crate) type Permit = Box<dyn Any + Send>;
@@ -77,7 +79,7 @@ impl<S> Context<S> {
         codec: H::Codec,
         handler: H,
     ) -> ChannelId<Out<H, S>> {
-        let (owner, is_serving) = (self.id, self.is_serving());
+        let (owner, is_serving) = (self.loop_id(), self.is_serving());
         let mut entry = self.add_channel(stream, codec, handler);
         entry.come_up();
         if !is_serving {

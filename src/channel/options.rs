@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
-use crate::Layer;
 use crate::error::{Describe, invalid};
+use crate::pipeline::Layer;
 use crate::sys::socket::{self, Socket};
 use crate::wire::Family;
 

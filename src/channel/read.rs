@@ -5,10 +5,11 @@ use std::io;
 use super::Entry;
 use super::handler::AnyHandler;
 use super::state::{Flags, Reading};
-use crate::error::describe;
+use crate::error::{Error, describe};
+use crate::event_loop::Context;
+use crate::pipeline::Event;
 use crate::table::Key;
 use crate::wire::{Inbound, READ_BYTES};
-use crate::{Context, Error, Event};
 
 /// One channel's share of a turn. What is left is reported again.
 const READS_PER_TURN: usize = 4;
@@ -76,7 +77,8 @@ impl<S> Pass<'_, S> {
             return self.end_input();
         }
         // The next part of an unfinished frame is in no hurry.
-        self.cx.skips_spin = stream.input.is_some() && !self.had_message;
+        let skips = stream.input.is_some() && !self.had_message;
+        self.cx.skip_next_spin(skips);
         self.complete_batch()
     }
 

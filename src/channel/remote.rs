@@ -10,11 +10,12 @@ use std::sync::Arc;
 use std::{fmt, mem};
 
 use super::{Channel, ChannelId, ChannelOptions, Entry};
-use crate::error::describe;
-use crate::event_loop::{Latch, Resolver};
+use crate::error::{Error, Rejected, describe};
+use crate::event_loop::{Context, LoopHandle};
+use crate::pipeline::Event;
+use crate::promise::{Latch, Promise, Resolver};
 use crate::sync::{Mutex, lock};
 use crate::table::Key;
-use crate::{Context, Error, Event, LoopHandle, Promise, Rejected};
 
 /// Something that a handle has asked of its channel.
 trait Operation<S>: Any + Send {
@@ -32,7 +33,7 @@ struct Writes<T, M: ?Sized>(Vec<T>, PhantomData<fn(&M)>);
 
 impl<S: 'static, M: ?Sized + 'static, T: Borrow<M> + Send + 'static> Operation<S> for Writes<T, M> {
     fn run(self: Box<Self>, cx: &mut Context<S>, key: Key) {
-        let id = ChannelId::<M>::new(cx.id, key);
+        let id = ChannelId::<M>::new(cx.loop_id(), key);
         // A channel that has ended already keeps its own reason.
         if cx.live_key(id).is_err() {
             return;

@@ -6,9 +6,10 @@ use super::notices::Notice;
 use super::state::{Flags, Link, Reading, Writing};
 use super::{Entry, STREAM_TAG};
 use crate::error::describe;
+use crate::event_loop::Context;
+use crate::pipeline::Event;
 use crate::sys::{Interest, Ready, Selector};
 use crate::table::Key;
-use crate::{Context, Event};
 
 /// How many channels are read before their replies are sent, in a turn that serves more. One by one is
 /// 2% dearer, and by the turn's end the sockets would have left the cache, which costs up to a tenth.

@@ -14,12 +14,11 @@ use super::handler::{AnyHandler, AnyPipeline};
 use super::open::Permit;
 use super::options::ChannelOptions;
 use super::remote::Mailbox;
-use crate::event_loop::Time;
-use crate::pipeline::Layers;
+use crate::event_loop::{Time, TimerId};
+use crate::pipeline::{CloseReason, Layers};
 use crate::sys::Interest;
 use crate::table::Key;
-use crate::wire::{Inbound, Outbound, Transport};
-use crate::{Address, CloseReason, TimerId};
+use crate::wire::{Address, Inbound, Outbound, Transport};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Link {

@@ -5,11 +5,13 @@ use std::io;
 use super::notices::Notice;
 use super::state::{Flags, Link, Writing};
 use super::{Channels, Entry};
-use crate::error::{describe, duplicate};
+use crate::error::{Error, describe, duplicate};
+use crate::event_loop::Context;
+use crate::pipeline::{CloseReason, Event, Pipeline};
 use crate::sys::AnyBox;
 use crate::table::Key;
-use crate::wire::{Checkpoint, Outbound, Progress};
-use crate::{CloseReason, Context, Error, Event, Output, Pipeline, unwind};
+use crate::unwind;
+use crate::wire::{Checkpoint, Outbound, Output, Progress};
 
 /// The output queue as it was before a write.
 #[derive(Clone, Copy, Default)]

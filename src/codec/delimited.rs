@@ -4,8 +4,9 @@ use std::io;
 
 use memchr::memmem::Finder;
 
-use crate::error::invalid;
-use crate::{Codec, Error, Input, Output};
+use crate::error::{Error, invalid};
+use crate::pipeline::{Codec, Input};
+use crate::wire::Output;
 
 const DEFAULT_MAX: usize = 64 * 1024;
 

@@ -2,8 +2,9 @@
 
 use std::io;
 
-use crate::error::invalid;
-use crate::{Codec, Error, Input, Output};
+use crate::error::{Error, invalid};
+use crate::pipeline::{Codec, Input};
+use crate::wire::Output;
 
 /// Frames of one length. Writing a message of another is refused.
 #[derive(Clone, Copy, Debug)]

@@ -12,7 +12,8 @@ use std::io;
 pub use self::delimited::{Delimited, Lines};
 pub use self::length::{FixedLength, LengthField};
 pub use self::stages::{Logged, Utf8};
-use crate::{Codec, Input, Output};
+use crate::pipeline::{Codec, Input};
+use crate::wire::Output;
 
 /// No framing: each message is whatever bytes have arrived.
 #[derive(Clone, Copy, Debug, Default)]

@@ -3,7 +3,7 @@
 use std::fmt::{self, Debug, Write};
 use std::io;
 
-use crate::{CloseReason, Event, Pipeline, Scratch, Sink, Stage};
+use crate::pipeline::{CloseReason, Event, Pipeline, Scratch, Sink, Stage};
 
 /// How much of a message is logged.
 const LOGGED_CHARS: usize = 256;

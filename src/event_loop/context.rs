@@ -1,26 +1,26 @@
 //! What code on a loop's thread can reach, and the guard that all user code runs under.
 //!
-//! The methods for timers, descriptors, tasks and the rest stand in the files of those parts.
+//! The context only holds the parts, and answers the questions that span several. Each part's own
+//! methods stand in its folder, where its fields are private.
 
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
 use super::clock::{Clock, Time};
-use super::current::LoopId;
-use super::offload::Continuations;
-use super::pool::Pool;
-use super::queues::LocalQueues;
-use super::rebuild::Rebuilder;
-use super::shutdown::Ending;
-use super::sources::Source;
-use super::timer_store::TimerStore;
-use super::timers::Action;
+use super::handle::LoopHandle;
+use super::life::Life;
+use super::offload::{Offloads, Pool};
+use super::options::LoopOptions;
+use super::tasks::LocalQueues;
+use super::timers::Timers;
 use super::upper::Upper;
-use super::{LoopHandle, LoopOptions, TimerId};
+use super::wait::Poller;
+use super::watch::Watches;
+use crate::current::LoopId;
+use crate::error::Error;
 use crate::sys::Selector;
-use crate::table::Table;
-use crate::{Error, unwind};
+use crate::unwind;
 
 /// A loop, as the code that runs on it sees it: every task, timer and handler is given one.
 ///
@@ -33,24 +33,19 @@ use crate::{Error, unwind};
 /// std::thread::scope(|scope| drop(scope.spawn(|| cx.execute(|_, _| ()).is_ok())));
 /// ```
 pub struct Context<S: 'static = ()> {
-    pub(crate) id: LoopId,
-    pub(crate) clock: Clock,
-    /// When this turn's wait ended: cheaper than the clock, where a little early does no harm.
-    pub(crate) turn_began: Time,
-    /// Set when nobody would gain by the next event's being seen sooner.
-    pub(crate) skips_spin: bool,
-    pub(crate) selector: Box<dyn Selector>,
-    pub(crate) upper: Upper<S>,
-    pub(crate) output_budget: usize,
     pub(super) handle: LoopHandle<S>,
-    pub(super) sources: Table<Source<S>>,
-    pub(super) timers: TimerStore<Action<S>>,
-    pub(super) current_timer: Option<TimerId>,
-    pub(super) local: LocalQueues<S>,
-    pub(super) continuations: Continuations<S>,
-    pub(super) pool: Arc<Pool>,
-    pub(super) rebuilder: Rebuilder,
-    pub(super) ending: Ending<S>,
+    pub(super) clock: Clock,
+    pub(super) tasks: LocalQueues<S>,
+    pub(super) timers: Timers<S>,
+    pub(super) poller: Poller,
+    pub(super) watches: Watches<S>,
+    pub(super) offloads: Offloads<S>,
+    pub(super) life: Life<S>,
+    pub(super) upper: Upper<S>,
+    id: LoopId,
+    turn_began: Time,
+    skips_spin: bool,
+    output_budget: usize,
     slow_callback: Option<Duration>,
     stop_on_panic: bool,
 }
@@ -63,22 +58,19 @@ impl<S> Context<S> {
         options: &LoopOptions<S>,
     ) -> Context<S> {
         Context {
-            id: handle.0.id,
             clock: handle.0.clock.clone(),
+            tasks: LocalQueues::new(options.max_local_tasks()),
+            timers: Timers::new(),
+            poller: Poller::new(selector, options),
+            watches: Watches::new(),
+            offloads: Offloads::new(pool),
+            life: Life::new(),
+            upper: Upper::empty(),
+            id: handle.0.id,
+            handle,
             turn_began: Time::default(),
             skips_spin: false,
-            selector,
-            upper: Upper::empty(),
             output_budget: options.output_budget,
-            handle,
-            sources: Table::default(),
-            timers: TimerStore::new(),
-            current_timer: None,
-            local: LocalQueues::new(options.max_local_tasks()),
-            continuations: Continuations::new(),
-            pool,
-            rebuilder: Rebuilder::new(options),
-            ending: Ending::new(),
             slow_callback: options.slow_callback,
             stop_on_panic: options.stop_on_panic,
         }
@@ -88,6 +80,90 @@ impl<S> Context<S> {
     #[inline]
     pub fn loop_handle(&self) -> &LoopHandle<S> {
         &self.handle
+    }
+
+    /// Returns `false` once a shutdown has reached this loop: the time to finish what is under way,
+    /// and to take on nothing new.
+    #[inline]
+    pub fn is_serving(&self) -> bool {
+        !self.life.is_draining() && !self.tasks.is_closed()
+    }
+
+    /// Fails once the loop admits nothing more.
+    #[inline]
+    pub(crate) fn check_open(&self) -> io::Result<()> {
+        if self.tasks.is_closed() { Err(Error::ShutDown.into()) } else { Ok(()) }
+    }
+
+    #[inline]
+    pub(crate) fn loop_id(&self) -> LoopId {
+        self.id
+    }
+
+    #[inline]
+    pub(crate) fn clock(&self) -> &Clock {
+        &self.clock
+    }
+
+    /// When this turn's wait ended: cheaper than the clock, where a little early does no harm.
+    #[inline]
+    pub(crate) fn turn_began(&self) -> Time {
+        self.turn_began
+    }
+
+    #[inline]
+    pub(super) fn begin_turn(&mut self, now: Time) {
+        self.turn_began = now;
+        self.handle.metrics().begin_turn(now);
+        self.leave_idleness();
+    }
+
+    /// Says whether nobody would gain by the next event's being seen sooner.
+    #[inline]
+    pub(crate) fn skip_next_spin(&mut self, skips: bool) {
+        self.skips_spin = skips;
+    }
+
+    #[inline]
+    pub(super) fn take_spin_hint(&mut self) -> bool {
+        std::mem::take(&mut self.skips_spin)
+    }
+
+    pub(crate) fn output_budget(&self) -> usize {
+        self.output_budget
+    }
+
+    #[inline]
+    pub(crate) fn upper(&self) -> &Upper<S> {
+        &self.upper
+    }
+
+    #[inline]
+    pub(crate) fn upper_and_selector(&mut self) -> (&mut Upper<S>, &mut dyn Selector) {
+        (&mut self.upper, self.poller.selector_mut())
+    }
+
+    #[inline]
+    pub(crate) fn has_work(&self) -> bool {
+        self.has_tasks() || self.upper.hooks().is_some_and(|hooks| hooks.has_work(self))
+    }
+
+    pub(crate) fn next_deadline(&mut self) -> Time {
+        let timer = self.timers.earliest(self.turn_began);
+        timer.min(self.shutdown_deadline()).min(self.poller.deadline())
+    }
+
+    /// Gives a new selector every registration.
+    pub(super) fn register_all(&self, selector: &mut dyn Selector) -> io::Result<()> {
+        self.register_sources(selector)?;
+        self.upper.hooks().map_or(Ok(()), |hooks| hooks.register_all(self, selector))
+    }
+
+    /// Gives back memory before a sleep.
+    pub(super) fn shrink_tables(&mut self) {
+        self.tasks.shrink();
+        self.timers.shrink();
+        self.watches.shrink();
     }
 
     #[inline]

@@ -4,12 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
-use crossbeam_queue::SegQueue;
-
-use super::pool::Pool;
-use super::ring::Ring;
-use super::task_queue::{Queue, Unbounded};
-use super::{Select, SelectStrategy, TaskQueue, WhenFull};
+use super::offload::Pool;
+use super::tasks::{Queue, TaskQueue, Unbounded, WhenFull};
+use super::wait::{Select, SelectStrategy};
 use crate::error::invalid;
 use crate::sys::{Selector, SystemSelector};
 
@@ -93,7 +90,7 @@ impl<S> LoopOptions<S> {
 
     /// Lets any number of tasks wait.
     pub fn unbounded_tasks(mut self) -> Self {
-        self = self.task_queue(|| Unbounded(SegQueue::new()));
+        self = self.task_queue(Unbounded::new);
         self.max_pending_tasks = Some(usize::MAX);
         self
     }
@@ -189,8 +186,8 @@ impl<S> LoopOptions<S> {
     pub(super) fn make_queue(&self) -> Queue<S> {
         match (&self.task_queue, self.max_pending_tasks) {
             (Some(make), _) => Queue::Other(make()),
-            (None, Some(count)) => Queue::Ring(Ring::new(count, count)),
-            (None, None) => Queue::Ring(Ring::new(FIRST_PENDING_TASKS, DEFAULT_PENDING_TASKS)),
+            (None, Some(count)) => Queue::bounded(count, count),
+            (None, None) => Queue::bounded(FIRST_PENDING_TASKS, DEFAULT_PENDING_TASKS),
         }
     }
 

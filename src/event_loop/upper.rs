@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::io;
 
-use super::Context;
+use super::context::Context;
 use crate::sys::{AnyBox, Ready, Selector};
 use crate::table::Key;
 
@@ -24,20 +24,20 @@ pub(crate) trait Hooks<S> {
     /// The selector is being replaced by `selector`.
     fn register_all(&self, cx: &Context<S>, selector: &mut dyn Selector) -> io::Result<()>;
 
-    /// A shutdown has begun.
+    /// The drain has begun.
     fn drain(&self, cx: &mut Context<S>);
 
     /// How many things a graceful shutdown must still wait for.
     fn open_count(&self, cx: &Context<S>) -> usize;
 
-    /// The loop is ending. Returns how many things were drained, and how many are cut now.
+    /// The loop is ending. Returns how many things were drained, and how many were cut.
     fn close_all(&self, cx: &mut Context<S>, state: &mut S) -> (usize, usize);
 }
 
 /// Empty until something uses the layer.
 pub(crate) struct Upper<S: 'static> {
     data: AnyBox,
-    pub(super) hooks: Option<&'static dyn Hooks<S>>,
+    hooks: Option<&'static dyn Hooks<S>>,
 }
 
 impl<S> Upper<S> {
@@ -47,6 +47,11 @@ impl<S> Upper<S> {
 
     pub(crate) fn install(&mut self, data: impl Any, hooks: &'static dyn Hooks<S>) {
         *self = Upper { data: AnyBox::new(data), hooks: Some(hooks) };
+    }
+
+    #[inline]
+    pub(super) fn hooks(&self) -> Option<&'static dyn Hooks<S>> {
+        self.hooks
     }
 
     #[inline]

@@ -6,9 +6,9 @@ use std::{env, fmt, io};
 
 use super::{Chooser, EventLoopGroup, GroupHandle, RoundRobin, ThreadFactory, Threads};
 use crate::error::invalid;
-use crate::event_loop::Launcher;
+use crate::event_loop::{Launcher, LoopOptions};
 use crate::sync::{Mutex, lock};
-use crate::{LoopOptions, sys};
+use crate::sys;
 
 const THREADS_VARIABLE: &str = "NETLOOP_THREADS";
 

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
+use crate::event_loop::{LoopHandle, Snapshot};
 use crate::sync::{AtomicU64, Ordering};
-use crate::{LoopHandle, Snapshot};
 
 /// Picks a loop for each connection or task.
 pub trait Chooser: Send + Sync + 'static {

@@ -3,45 +3,38 @@
 use std::any::Any;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::ops::Index;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{fmt, io, slice};
 
 use super::{Chooser, Loops};
-use crate::error::duplicate;
-use crate::event_loop::{Latch, LoopId, Parent, start_all};
+use crate::error::{Rejected, duplicate};
+use crate::event_loop::{
+    Context, GroupDrain, LoopHandle, Parent, Scheduled, ShutdownReport, Status, Task, start_all,
+};
+use crate::promise::{Latch, Promise};
 use crate::sync::{Mutex, lock};
-use crate::{Context, LoopHandle, Promise, Rejected, Scheduled, ShutdownReport, Status, Task};
 
 struct Inner<S: 'static> {
     loops: Vec<LoopHandle<S>>,
     chooser: Box<dyn Chooser>,
     termination: Arc<Latch<ShutdownReport>>,
+    drain: OnceLock<Arc<GroupDrain<S>>>,
     failure: Mutex<Option<io::Error>>,
 }
 
 impl<S> Parent for Inner<S> {
     fn fail(&self, cause: &io::Error) {
         lock(&self.failure).get_or_insert_with(|| duplicate(cause));
-        self.shutdown(Duration::ZERO, Duration::ZERO);
+        self.shut_down(Duration::ZERO, Duration::ZERO);
     }
 
-    fn stop_for_signal(&self, heard_by: LoopId, timeout: Duration) {
-        /// Lets work that is passing between loops land before any of them ends.
-        const QUIET: Duration = Duration::from_millis(50);
-        // The loop that heard this one may end first, so the others must listen for a second.
-        for other in self.loops.iter().filter(|each| each.id() != heard_by) {
-            if other.status() == Status::Running {
-                _ = other.post(|cx, _| _ = cx.shutdown_on_signals(Duration::ZERO));
-            }
+    fn shut_down(&self, quiet: Duration, timeout: Duration) {
+        if timeout.is_zero() {
+            self.loops.iter().for_each(|each| _ = each.shutdown_now());
+        } else {
+            self.drain.get_or_init(|| GroupDrain::new(&self.loops)).request(quiet, timeout);
         }
-        self.shutdown(QUIET, timeout);
-    }
-}
-
-impl<S> Inner<S> {
-    fn shutdown(&self, quiet: Duration, timeout: Duration) {
-        self.loops.iter().for_each(|each| _ = each.shutdown_gracefully(quiet, timeout));
     }
 }
 
@@ -65,7 +58,8 @@ impl<S> GroupHandle<S> {
                 }
             });
         }
-        let inner = Arc::new(Inner { loops, chooser, termination, failure: Mutex::new(None) });
+        let (drain, failure) = Default::default();
+        let inner = Arc::new(Inner { loops, chooser, termination, drain, failure });
         inner.loops.iter().for_each(|each| each.set_parent(Arc::downgrade(&inner) as _));
         GroupHandle(inner)
     }
@@ -151,13 +145,15 @@ impl<S> GroupHandle<S> {
         }
     }
 
-    /// [`LoopHandle::shutdown_gracefully`] on every loop. The report adds up theirs.
+    /// [`LoopHandle::shutdown_gracefully`] on every loop, as one: they begin to drain once all have
+    /// run their earlier tasks, and none ends while another may still give it work. The report adds up
+    /// theirs.
     pub fn shutdown_gracefully(
         &self,
         quiet: Duration,
         timeout: Duration,
     ) -> Promise<ShutdownReport> {
-        self.0.shutdown(quiet, timeout);
+        self.0.shut_down(quiet, timeout);
         self.termination()
     }
 

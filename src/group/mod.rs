@@ -14,9 +14,9 @@ pub use self::builder::GroupBuilder;
 pub use self::chooser::{ByKey, Chooser, LeastLoaded, Loops, RoundRobin};
 pub use self::handle::GroupHandle;
 pub use self::threads::{ThreadFactory, Threads};
-use crate::event_loop::is_running_a_loop;
+use crate::current::is_running_a_loop;
+use crate::event_loop::{LoopHandle, ShutdownReport};
 use crate::sync::{Mutex, lock};
-use crate::{LoopHandle, ShutdownReport};
 
 /// The owner of a group of loops, each with a thread and a state `S` of its own.
 ///

@@ -3,8 +3,7 @@
 use std::any::Any;
 use std::io;
 
-use crate::Output;
-use crate::wire::{Outbound, Piece, Progress, Spares};
+use crate::wire::{Outbound, Output, Piece, Progress, Spares};
 
 /// How much a layer encodes ahead of the socket.
 const CHUNK_BYTES: usize = 128 * 1024;

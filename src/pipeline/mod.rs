@@ -24,7 +24,7 @@ pub(crate) use self::layer::Layers;
 pub use self::stage::{Sink, Stage, Staged};
 #[cfg(feature = "rustls")]
 pub use self::tls::Tls;
-use crate::Output;
+use crate::wire::Output;
 
 /// Turns bytes into messages, and messages into bytes.
 ///

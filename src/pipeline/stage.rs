@@ -3,7 +3,7 @@
 use std::{fmt, io};
 
 use super::{CloseReason, Event, Input, Pipeline, Scratch, sealed};
-use crate::Output;
+use crate::wire::Output;
 
 /// A step after the pipeline `P`, which may pass, change, drop or answer what goes by.
 ///

@@ -7,8 +7,8 @@ use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, ClientConnection, Connection, ServerConfig, ServerConnection};
 
 use super::Layer;
-use crate::Output;
 use crate::error::{Describe, invalid};
+use crate::wire::Output;
 
 /// TLS, for either end of a channel. It needs the `rustls` feature.
 ///

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::MemoryPipe;
-use crate::Error;
+use crate::error::Error;
 use crate::sync::{Mutex, lock};
 use crate::sys::socket::{self, Domain, Socket};
 use crate::sys::{Interest, Selector, Trigger, ancillary};

@@ -6,7 +6,9 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use netloop::{Error, EventLoop, EventLoopGroup, LoopOptions, Server, Signal, Status, TestLoop};
+use netloop::{
+    Error, EventLoop, EventLoopGroup, LoopHandle, LoopOptions, Server, Signal, Status, TestLoop,
+};
 use nix::sys::signal::{SIGINT, SIGTERM, SIGUSR2, raise};
 
 use crate::common::*;
@@ -141,9 +143,9 @@ fn a_panic_can_be_made_to_stop_the_whole_group() {
     let options = LoopOptions::new().stop_on_panic(true);
     let group = EventLoopGroup::builder().threads(3).options(options).build().unwrap();
     group[0].start().unwrap();
-    group[1].execute(|_, _| panic!("fatal")).unwrap();
+    group[1].execute(|_, _| panic!("boom")).unwrap();
     assert!(group.await_termination(PATIENCE).unwrap());
-    assert_eq!(cause(group.join()), Error::Panicked("fatal".into()));
+    assert_eq!(cause(group.join()), Error::Panicked("boom".into()));
 }
 
 #[test]
@@ -185,8 +187,9 @@ fn a_second_signal_cuts_the_drain_short() {
         group.shutdown_on_signals(10 * PATIENCE).unwrap();
         resolve(group[1].submit(|cx, _| requeue_for_ever(cx))).unwrap();
         raise(SIGINT).unwrap();
-        assert!(group[0].await_termination(PATIENCE).unwrap());
-        resolve(group[1].submit(|_, _| ())).unwrap();
+        let is_draining =
+            |each: &LoopHandle| !resolve(each.submit(|cx, _| cx.is_serving())).unwrap();
+        wait_until("both loops drain", || group.loops().iter().all(is_draining));
         raise(SIGINT).unwrap();
         assert!(group.await_termination(PATIENCE).unwrap());
     });

@@ -8,12 +8,13 @@ use std::{fmt, io};
 use super::endpoint::{Endpoint, Stage};
 use super::{DatagramOptions, DatagramPeer, Packet};
 use crate::channel::Channels;
-use crate::error::{Describe, invalid};
-use crate::event_loop::LoopId;
+use crate::current::LoopId;
+use crate::error::{Describe, Error, invalid};
+use crate::event_loop::Context;
+use crate::pipeline::CloseReason;
 use crate::sys::socket::{self, Socket, Type};
 use crate::table::Key;
-use crate::wire::SocketFile;
-use crate::{Address, CloseReason, Context, Error};
+use crate::wire::{Address, SocketFile};
 
 /// Names a datagram socket on its loop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -163,7 +164,7 @@ impl<S> Context<S> {
         let (channels, selector) = self.channels_and_selector();
         let key = channels.datagrams.insert(endpoint, selector)?;
         channels.datagrams.change(key, |e| (e.owes_open, e.owes_drain) = (true, is_late));
-        Ok(DatagramId { owner: self.id, key })
+        Ok(DatagramId { owner: self.loop_id(), key })
     }
 
     /// Lends a datagram socket of this loop.
@@ -190,14 +191,14 @@ pub struct DatagramSocket<'a, S: 'static = ()> {
 
 impl<S> DatagramSocket<'_, S> {
     fn endpoint(&self) -> &Endpoint<S> {
-        let channels = self.cx.upper.get::<Channels<S>>();
+        let channels = self.cx.upper().get::<Channels<S>>();
         let endpoint = channels.and_then(|channels| channels.datagrams.endpoints.get(self.key));
         endpoint.expect("a lent socket is in its loop's table")
     }
 
     /// Returns the id by which any code on this loop can reach the socket.
     pub fn id(&self) -> DatagramId {
-        DatagramId { owner: self.cx.id, key: self.key }
+        DatagramId { owner: self.cx.loop_id(), key: self.key }
     }
 
     /// Queues a datagram, which is sent at the end of the turn. On Linux, a burst of equal size for
@@ -230,7 +231,7 @@ impl<S> DatagramSocket<'_, S> {
     /// The address is bad, or the kernel has not yet taken what was queued for the former peer.
     pub fn set_peer(&mut self, peer: impl Into<Address>) -> io::Result<()> {
         let peer = peer.into();
-        self.cx.flush_datagrams(self.key, self.cx.turn_began, false);
+        self.cx.flush_datagrams(self.key, self.cx.turn_began(), false);
         let connected = match self.endpoint().queue.is_empty() {
             true => peer.to_raw().and_then(|raw| self.endpoint().socket.connect(&raw)),
             false => Err(io::Error::new(io::ErrorKind::WouldBlock, "datagrams are still queued")),

@@ -6,12 +6,12 @@ use std::time::Duration;
 use super::queue::SendQueue;
 use super::{DatagramHandler, DatagramOptions, DatagramPeer};
 use crate::channel::deadlines::RETRY_DELAY;
-use crate::error::{Describe, invalid};
-use crate::event_loop::Time;
+use crate::error::{Describe, Error, invalid};
+use crate::event_loop::{Time, TimerId};
+use crate::pipeline::CloseReason;
 use crate::sys::socket::{Domain, Socket};
 use crate::sys::{Interest, local_ip};
 use crate::wire::{Progress, SocketFile};
-use crate::{CloseReason, Error, TimerId};
 
 /// From this much on, the queue is flushed without waiting for the turn's end.
 const EAGER_FLUSH_BYTES: usize = 256 * 1024;

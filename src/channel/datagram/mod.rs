@@ -16,9 +16,10 @@ use self::endpoint::{Endpoint, Stage};
 pub use self::options::DatagramOptions;
 pub use self::packet::{DatagramPeer, Packet};
 use super::DATAGRAM_TAG;
+use crate::error::Error;
+use crate::pipeline::CloseReason;
 use crate::sys::{Selector, Trigger};
 use crate::table::{Key, Table};
-use crate::{CloseReason, Error};
 
 /// A loop's datagram sockets.
 pub(super) struct Datagrams<S: 'static> {

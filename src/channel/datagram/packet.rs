@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::IpAddr;
 
-use crate::Address;
+use crate::wire::Address;
 
 /// A datagram that has arrived.
 #[derive(Clone, Copy, Debug)]

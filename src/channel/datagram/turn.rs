@@ -9,11 +9,12 @@ use super::endpoint::{Endpoint, Gate, Stage};
 use super::{DatagramHandler, DatagramPeer, DatagramSocket, Packet};
 use crate::channel::DATAGRAM_TAG;
 use crate::error::describe;
-use crate::event_loop::Time;
+use crate::event_loop::{Context, Time};
+use crate::pipeline::CloseReason;
 use crate::sys::datagram::{self, BATCH};
 use crate::sys::{Interest, Ready, Trigger};
 use crate::table::Key;
-use crate::{Address, CloseReason, Context};
+use crate::wire::Address;
 
 /// One socket's share of a turn.
 const PACKETS_PER_TURN: usize = 64;
@@ -69,7 +70,7 @@ impl<S> Context<S> {
         let Some(interest) = self.endpoint(key).map(|endpoint| endpoint.registered) else { return };
         let ready = ready.for_interest(interest);
         if ready.contains(Ready::WRITE) {
-            let now = self.turn_began;
+            let now = self.turn_began();
             self.flush_datagrams(key, now, true);
         }
         if ready.contains(Ready::READ) {
@@ -135,7 +136,7 @@ impl<S> Context<S> {
         }
         if let Some(delay) = delay {
             let timer =
-                self.schedule(delay, move |cx, _| cx.flush_datagrams(key, cx.clock.now(), true));
+                self.schedule(delay, move |cx, _| cx.flush_datagrams(key, cx.clock().now(), true));
             if let Some(endpoint) = self.endpoint(key) {
                 endpoint.retry = Some(timer);
             }
@@ -153,7 +154,7 @@ impl<S> Context<S> {
                     }
                 });
             }
-            self.flush_datagrams(key, self.turn_began, false);
+            self.flush_datagrams(key, self.turn_began(), false);
             let Some(endpoint) = self.endpoint(key) else { continue };
             endpoint.is_dirty = false;
             if endpoint.is_open() {
@@ -196,7 +197,7 @@ impl<S> Context<S> {
         if let Some(timer) = retry {
             self.cancel_timer(timer);
         }
-        if let Err(error) = self.selector.deregister(socket.as_fd()) {
+        if let Err(error) = self.upper_and_selector().1.deregister(socket.as_fd()) {
             self.distrust_selector(&error);
         }
         let reason = match stage {

@@ -1,0 +1,89 @@
+//! Asking a loop to shut down, from any thread or by a signal, and waiting for its end.
+
+use std::io;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use super::status::{Parent, ShutdownReport, Status};
+use crate::event_loop::context::Context;
+use crate::event_loop::handle::LoopHandle;
+use crate::promise::Promise;
+use crate::sys::signal::Signal;
+
+impl<S> LoopHandle<S> {
+    /// Returns how far the loop has come.
+    pub fn status(&self) -> Status {
+        self.0.life.status()
+    }
+
+    /// Begins a graceful shutdown, and returns the promise of its end.
+    ///
+    /// The tasks that were submitted before it run first. Then listeners close and every handler is
+    /// told to drain. The loop ends once its channels have closed, its offloaded jobs are back and no
+    /// task has run for `quiet`; or, whatever is left, after `timeout`. A channel whose peer does not
+    /// close in turn takes a second.
+    ///
+    /// A later call can bring the end nearer. A loop that never started ends at once.
+    pub fn shutdown_gracefully(
+        &self,
+        quiet: Duration,
+        timeout: Duration,
+    ) -> Promise<ShutdownReport> {
+        let shared = &self.0;
+        shared.life.advance(Status::ShuttingDown);
+        // The loop's own thread cannot be waiting to start, and may be what a start is waiting for.
+        if !self.in_event_loop() && shared.inbox.close_unstarted() {
+            shared.inbox.set_waker(None);
+            shared.life.terminate(ShutdownReport::default());
+        } else {
+            let deadline = shared.clock.now() + timeout;
+            // A refusal means that it has shut down already.
+            _ = self.post(move |cx, _| cx.announce_shutdown(quiet, deadline));
+        }
+        self.termination()
+    }
+
+    /// Shuts down with no quiet period and no time to drain. Accepted tasks still run.
+    pub fn shutdown_now(&self) -> Promise<ShutdownReport> {
+        self.shutdown_gracefully(Duration::ZERO, Duration::ZERO)
+    }
+
+    /// Returns a promise of the loop's end.
+    pub fn termination(&self) -> Promise<ShutdownReport> {
+        self.0.life.termination.promise(Some(self.0.id))
+    }
+
+    /// Waits for the loop's end for at most `timeout`, and returns whether it came.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::WouldDeadlock`](crate::Error::WouldDeadlock) on a loop's thread.
+    pub fn await_termination(&self, timeout: Duration) -> io::Result<bool> {
+        Ok(self.termination().wait_timeout(timeout).transpose()?.is_some())
+    }
+
+    pub(crate) fn parent(&self) -> Option<Arc<dyn Parent>> {
+        self.0.life.parent.get()?.upgrade()
+    }
+
+    pub(crate) fn set_parent(&self, parent: Weak<dyn Parent>) {
+        _ = self.0.life.parent.set(parent);
+    }
+}
+
+impl<S> Context<S> {
+    /// Makes `SIGTERM` and `SIGINT` shut this loop down gracefully, with its group if it has one, and
+    /// with `timeout` to drain. A second signal cuts the drain short.
+    pub fn shutdown_on_signals(&mut self, timeout: Duration) -> io::Result<()> {
+        let on_signal = move |cx: &mut Context<S>, _: &mut S| {
+            let is_first = cx.handle.status() < Status::ShuttingDown;
+            let timeout = if is_first { timeout } else { Duration::ZERO };
+            match cx.handle.parent() {
+                Some(group) => group.shut_down(Duration::ZERO, timeout),
+                None => _ = cx.handle.shutdown_gracefully(Duration::ZERO, timeout),
+            }
+        };
+        self.watch_signal(Signal::Terminate, on_signal)?;
+        self.watch_signal(Signal::Interrupt, on_signal).map(drop)
+    }
+}

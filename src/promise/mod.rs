@@ -1,0 +1,271 @@
+//! A result that comes later. Dropping the producing half resolves it, so none is left pending.
+
+mod latch;
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::task::{self, Poll, Waker};
+use std::time::Duration;
+use std::{fmt, io, mem};
+
+pub(crate) use self::latch::Latch;
+use crate::current::{self, LoopId};
+use crate::error::{Error, Rejected};
+use crate::spin::{SPIN_WINDOW, spin_while};
+use crate::sync::{Condvar, Mutex, Ordering, lock, wait_while};
+use crate::unwind;
+
+/// What a cancellation must reach, beside the promise.
+pub(crate) trait Cancellable: Send + Sync {
+    fn cancel(self: Arc<Self>);
+}
+
+enum Progress<T> {
+    /// Not begun, so it can be cancelled.
+    Waiting(Option<Arc<dyn Cancellable>>),
+    Begun,
+    Resolved(io::Result<T>),
+    /// Its error is seldom looked at, and would cost two allocations.
+    Cancelled,
+    Taken,
+}
+
+enum Listener<T> {
+    Nobody,
+    Thread,
+    Future(Waker),
+    Callback(Box<dyn FnOnce(io::Result<T>) + Send>),
+}
+
+struct State<T> {
+    progress: Progress<T>,
+    listener: Listener<T>,
+}
+
+struct Slot<T> {
+    state: Mutex<State<T>>,
+    /// Lets a waiter watch without taking the lock from the resolver.
+    done: AtomicBool,
+    resolved: Condvar,
+}
+
+impl<T> State<T> {
+    fn take_result(&mut self) -> Option<io::Result<T>> {
+        match mem::replace(&mut self.progress, Progress::Taken) {
+            Progress::Resolved(result) => Some(result),
+            Progress::Cancelled => Some(Err(Error::Cancelled.into())),
+            Progress::Taken => {
+                Some(Err(io::Error::other("the promise's result was already taken")))
+            }
+            pending => {
+                self.progress = pending;
+                None
+            }
+        }
+    }
+
+    fn is_pending(&self) -> bool {
+        matches!(self.progress, Progress::Waiting(_) | Progress::Begun)
+    }
+}
+
+impl<T> Slot<T> {
+    /// Resolves if `may` allows, and returns the progress that it replaced.
+    fn resolve_if(&self, may: fn(&State<T>) -> bool, outcome: Progress<T>) -> Option<Progress<T>> {
+        let mut state = lock(&self.state);
+        if !may(&state) {
+            return None;
+        }
+        let before = mem::replace(&mut state.progress, outcome);
+        let listener = mem::replace(&mut state.listener, Listener::Nobody);
+        let for_callback = matches!(listener, Listener::Callback(_)).then(|| state.take_result());
+        drop(state);
+        self.done.store(true, Ordering::Release);
+        match (listener, for_callback.flatten()) {
+            (Listener::Thread, _) => self.resolved.notify_one(),
+            (Listener::Future(waker), _) => unwind::catch_and_log("a waker", || waker.wake()),
+            (Listener::Callback(callback), Some(result)) => {
+                unwind::catch_and_log("a promise's listener", || callback(result));
+            }
+            _ => {}
+        }
+        Some(before)
+    }
+}
+
+/// The result of work that runs elsewhere: wait for it, listen for it, cancel it, or `.await` it on
+/// any executor.
+///
+/// It always resolves. If the work is refused, panics or is dropped by a loop that ends, the error
+/// says so. Dropping a promise does not cancel the work.
+///
+/// ```
+/// let group = netloop::EventLoopGroup::new()?;
+/// assert_eq!(group.submit(|_, _| 6 * 7).wait()?, 42);
+/// # std::io::Result::Ok(())
+/// ```
+#[must_use = "the work goes on, but its failure would be lost"]
+pub struct Promise<T> {
+    slot: Arc<Slot<T>>,
+    /// The loop that must run for it to resolve, if there is just one.
+    resolved_by: Option<LoopId>,
+}
+
+impl<T> Promise<T> {
+    pub(crate) fn new(resolved_by: Option<LoopId>) -> (Promise<T>, Resolver<T>) {
+        let state = State { progress: Progress::Waiting(None), listener: Listener::Nobody };
+        let (done, resolved) = (AtomicBool::new(false), Condvar::new());
+        let slot = Arc::new(Slot { state: Mutex::new(state), done, resolved });
+        (Promise { slot: Arc::clone(&slot), resolved_by }, Resolver(Some(slot)))
+    }
+
+    pub(crate) fn resolved(result: io::Result<T>) -> Promise<T> {
+        let (promise, resolver) = Promise::new(None);
+        resolver.resolve(result);
+        promise
+    }
+
+    /// If its work was refused, fails it with the reason, before that work is dropped.
+    pub(crate) fn unless_refused<W>(self, queued: Result<(), Rejected<W>>) -> Promise<T> {
+        if let Err(Rejected { error, item }) = queued {
+            self.slot.resolve_if(State::is_pending, Progress::Resolved(Err(error)));
+            drop(item);
+        }
+        self
+    }
+
+    /// Blocks until it resolves.
+    ///
+    /// # Errors
+    ///
+    /// The work's own, or [`Error::WouldDeadlock`] on a thread that is running a loop or that owns
+    /// the loop in question. There, use [`Context::when`](crate::Context::when).
+    pub fn wait(mut self) -> io::Result<T> {
+        loop {
+            if let Some(result) = self.wait_timeout(Duration::MAX) {
+                return result;
+            }
+        }
+    }
+
+    /// Like [`wait`](Self::wait), but returns `None` if `timeout` passes first. The promise can then
+    /// be used again.
+    pub fn wait_timeout(&mut self, timeout: Duration) -> Option<io::Result<T>> {
+        if !self.is_resolved() && !timeout.is_zero() {
+            if current::is_running_a_loop() || self.resolved_by.is_some_and(current::owns) {
+                return Some(Err(Error::WouldDeadlock.into()));
+            }
+            spin_while(timeout.min(SPIN_WINDOW), || !self.is_resolved());
+        }
+        let mut state = lock(&self.slot.state);
+        if state.is_pending() {
+            state.listener = Listener::Thread;
+            state = wait_while(&self.slot.resolved, state, timeout, |state| state.is_pending());
+        }
+        state.take_result()
+    }
+
+    /// Returns whether it has resolved.
+    pub fn is_resolved(&self) -> bool {
+        self.slot.done.load(Ordering::Acquire)
+    }
+
+    /// Calls `listener` with the result, on the thread that resolves it, or here and now if it has
+    /// resolved. The listener must not block.
+    pub fn listen(self, listener: impl FnOnce(io::Result<T>) + Send + 'static) {
+        let mut state = lock(&self.slot.state);
+        match state.take_result() {
+            Some(result) => {
+                drop(state);
+                listener(result);
+            }
+            None => state.listener = Listener::Callback(Box::new(listener)),
+        }
+    }
+
+    /// Cancels work that has not begun, resolving the promise as [`Error::Cancelled`]. Returns
+    /// `false` if it is too late.
+    pub fn cancel(&self) -> bool {
+        let waiting = |state: &State<T>| matches!(state.progress, Progress::Waiting(_));
+        let before = self.slot.resolve_if(waiting, Progress::Cancelled);
+        let Some(Progress::Waiting(work)) = before else { return false };
+        if let Some(work) = work {
+            work.cancel();
+        }
+        true
+    }
+}
+
+impl<T> Future for Promise<T> {
+    type Output = io::Result<T>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<io::Result<T>> {
+        let mut state = lock(&self.slot.state);
+        match state.take_result() {
+            Some(result) => Poll::Ready(result),
+            None => {
+                state.listener = Listener::Future(cx.waker().clone());
+                Poll::Pending
+            }
+        }
+    }
+}
+
+impl<T> fmt::Debug for Promise<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Promise").field("resolved", &self.is_resolved()).finish()
+    }
+}
+
+/// The producing half of a [`Promise`]. Dropped unused, it resolves that as cancelled.
+pub(crate) struct Resolver<T>(Option<Arc<Slot<T>>>);
+
+impl<T> Resolver<T> {
+    /// Passes the point where the work can be cancelled. Returns `false` if it has been.
+    pub(crate) fn begin(&self) -> bool {
+        self.replace_waiting(Progress::Begun)
+    }
+
+    /// Sets what a cancellation reaches. Returns `false` if one has already come.
+    pub(crate) fn on_cancel(&self, work: Arc<dyn Cancellable>) -> bool {
+        self.replace_waiting(Progress::Waiting(Some(work)))
+    }
+
+    fn replace_waiting(&self, progress: Progress<T>) -> bool {
+        self.0.as_ref().is_some_and(|slot| {
+            let mut state = lock(&slot.state);
+            let pending = state.is_pending();
+            if pending {
+                state.progress = progress;
+            }
+            pending
+        })
+    }
+
+    pub(crate) fn is_cancelled(&self) -> bool {
+        self.0.as_ref().is_some_and(|slot| !lock(&slot.state).is_pending())
+    }
+
+    /// Whether anyone can still learn the result.
+    pub(crate) fn is_awaited(&self) -> bool {
+        self.0.as_ref().is_some_and(|slot| {
+            Arc::strong_count(slot) > 1
+                || matches!(lock(&slot.state).listener, Listener::Callback(_))
+        })
+    }
+
+    pub(crate) fn resolve(mut self, result: io::Result<T>) {
+        if let Some(slot) = self.0.take() {
+            slot.resolve_if(State::is_pending, Progress::Resolved(result));
+        }
+    }
+}
+
+impl<T> Drop for Resolver<T> {
+    fn drop(&mut self) {
+        if let Some(slot) = self.0.take() {
+            slot.resolve_if(State::is_pending, Progress::Cancelled);
+        }
+    }
+}

@@ -1,0 +1,270 @@
+//! The real loop and pipeline, over memory and a manual clock.
+
+use std::collections::HashMap;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, mpsc};
+use std::task::Waker;
+use std::time::Duration;
+use std::{fmt, io};
+
+use crate::channel::{ChannelId, ChannelOptions, Handler, Out};
+use crate::event_loop::{Clock, Context, EventLoop, LoopOptions, Select};
+use crate::sync::{Mutex, lock};
+use crate::sys::{Interest, ReadyKeys, Selector, Trigger, Wait};
+use crate::table::Key;
+use crate::wire::{Address, MemoryPipe, Transport};
+
+/// A loop that has not come to rest after this many turns never will.
+const MOST_TURNS: usize = 1_000_000;
+
+type Pipe = Arc<Mutex<MemoryPipe>>;
+
+/// Reports the pipes, in the order in which they were opened.
+#[derive(Clone, Default)]
+struct MemorySelector(Arc<Mutex<Vec<Pipe>>>);
+
+impl MemorySelector {
+    fn add_pipe(&self) -> Pipe {
+        let pipe = Arc::new(Mutex::new(MemoryPipe::new()));
+        lock(&self.0).push(Arc::clone(&pipe));
+        pipe
+    }
+
+    fn has_ready(&self) -> bool {
+        lock(&self.0).iter().any(|pipe| lock(pipe).readiness().is_some())
+    }
+}
+
+fn no_descriptors() -> io::Result<()> {
+    Err(io::Error::new(io::ErrorKind::Unsupported, "a TestLoop cannot watch real descriptors"))
+}
+
+impl Selector for MemorySelector {
+    fn register(&mut self, _: BorrowedFd<'_>, _: u64, _: Interest, _: Trigger) -> io::Result<()> {
+        no_descriptors()
+    }
+
+    fn reregister(&mut self, _: BorrowedFd<'_>, _: u64, _: Interest, _: Trigger) -> io::Result<()> {
+        no_descriptors()
+    }
+
+    fn deregister(&mut self, _: BorrowedFd<'_>) -> io::Result<()> {
+        no_descriptors()
+    }
+
+    fn wait(&mut self, keys: &mut ReadyKeys, _: Wait) -> io::Result<()> {
+        let pipes = lock(&self.0);
+        let ready = pipes.iter().filter_map(|pipe| lock(pipe).readiness());
+        ready.for_each(|(token, ready)| _ = keys.push(token, ready));
+        Ok(())
+    }
+
+    fn waker(&self) -> Waker {
+        Waker::noop().clone()
+    }
+}
+
+/// A loop for testing protocols: the same code as a real one, with no sockets and a manual clock.
+///
+/// The test plays each channel's peer. Every method that changes something runs the loop until it
+/// comes to rest.
+///
+/// # Panics
+///
+/// A method panics if user code on the loop does, if the loop never comes to rest, or if it is given
+/// an id that it did not open or accept. It cannot listen, or use datagram sockets.
+///
+/// ```
+/// use std::{io, time::Duration};
+/// use netloop::{Channel, ChannelOptions, Handler, TestLoop, codec::Lines};
+///
+/// struct Count;
+///
+/// impl Handler<u32> for Count {
+///     type Codec = Lines;
+///
+///     fn on_read(&mut self, ch: &mut Channel<[u8], u32>, total: &mut u32, _: &[u8]) -> io::Result<()> {
+///         *total += 1;
+///         ch.write(total.to_string().as_bytes())
+///     }
+/// }
+///
+/// let mut test = TestLoop::new(0);
+/// let options = ChannelOptions::new().idle_timeout(Duration::from_secs(30));
+/// let id = test.open_with(&options, Lines::max(64), Count);
+/// test.feed(id, b"a\nb\nc");
+/// assert_eq!(test.output(id), b"1\n2\n");
+/// test.advance(Duration::from_secs(31));
+/// assert!(test.has_output_ended(id));
+/// ```
+pub struct TestLoop<S: 'static = ()> {
+    event_loop: EventLoop<S>,
+    selector: MemorySelector,
+    pipes: HashMap<Key, Pipe>,
+    /// Channels that code on the loop has connected, until the test accepts them.
+    dialled: mpsc::Receiver<(ChannelId, Address, Pipe)>,
+}
+
+impl<S> TestLoop<S> {
+    /// Builds a loop with this state.
+    pub fn new(state: S) -> TestLoop<S> {
+        let selector = MemorySelector::default();
+        let provided = selector.clone();
+        let options = LoopOptions::new()
+            .selector(move || Ok(provided.clone()))
+            .select_strategy(Select::Poll)
+            .stop_on_panic(true);
+        let mut event_loop = EventLoop::with_clock(state, &options, Clock::manual())
+            .expect("these options are valid");
+        let ((dial, dialled), for_connects) = (mpsc::channel(), selector.clone());
+        event_loop.connect_through(Box::new(move |id, address| {
+            let pipe = for_connects.add_pipe();
+            _ = dial.send((id, address.clone(), Arc::clone(&pipe)));
+            Transport::Memory(pipe)
+        }));
+        TestLoop { event_loop, selector, pipes: HashMap::new(), dialled }
+    }
+
+    /// Opens a channel, as if it had been accepted.
+    pub fn open<H: Handler<S>>(&mut self, codec: H::Codec, handler: H) -> ChannelId<Out<H, S>> {
+        self.open_with(&ChannelOptions::new(), codec, handler)
+    }
+
+    /// Like [`open`](Self::open), with options.
+    #[track_caller]
+    pub fn open_with<H: Handler<S>>(
+        &mut self,
+        options: &ChannelOptions,
+        codec: H::Codec,
+        handler: H,
+    ) -> ChannelId<Out<H, S>> {
+        options.check().and_then(|()| self.event_loop.check_open()).expect("cannot open a channel");
+        let pipe = self.selector.add_pipe();
+        let transport = Transport::Memory(Arc::clone(&pipe));
+        let id = self.event_loop.open_channel(
+            transport,
+            Address::Unnamed,
+            options,
+            None,
+            codec,
+            handler,
+        );
+        self.pipes.insert(id.key, pipe);
+        self.run();
+        id
+    }
+
+    /// Returns the oldest channel that code on the loop has connected, with the address that it asked
+    /// for, so that the test can play the upstream. Every connect succeeds at once.
+    pub fn accept(&mut self) -> Option<(ChannelId, Address)> {
+        let (id, address, pipe) = self.dialled.try_recv().ok()?;
+        self.pipes.insert(id.key, pipe);
+        Some((id, address))
+    }
+
+    #[track_caller]
+    fn pipe<M: ?Sized>(&self, id: ChannelId<M>) -> &Pipe {
+        self.pipes.get(&id.key).expect("this TestLoop did not open or accept that channel")
+    }
+
+    #[track_caller]
+    fn as_peer<M: ?Sized, R>(
+        &mut self,
+        id: ChannelId<M>,
+        act: impl FnOnce(&mut MemoryPipe) -> R,
+    ) -> R {
+        let result = act(&mut lock(self.pipe(id)));
+        self.run();
+        result
+    }
+
+    /// Sends bytes to the channel.
+    #[track_caller]
+    pub fn feed<M: ?Sized>(&mut self, id: ChannelId<M>, bytes: &[u8]) {
+        self.as_peer(id, |pipe| pipe.input.extend(bytes));
+    }
+
+    /// Ends the channel's input.
+    #[track_caller]
+    pub fn end_input<M: ?Sized>(&mut self, id: ChannelId<M>) {
+        self.as_peer(id, |pipe| pipe.input_ended = true);
+    }
+
+    /// Resets the connection.
+    #[track_caller]
+    pub fn reset<M: ?Sized>(&mut self, id: ChannelId<M>) {
+        self.as_peer(id, |pipe| pipe.is_reset = true);
+    }
+
+    /// Takes what the channel has sent since the last call.
+    #[track_caller]
+    pub fn output<M: ?Sized>(&mut self, id: ChannelId<M>) -> Vec<u8> {
+        self.as_peer(id, |pipe| std::mem::take(&mut pipe.output))
+    }
+
+    /// Makes the peer a slow reader: it holds at most `bytes` until [`output`](Self::output) takes
+    /// them.
+    #[track_caller]
+    pub fn set_window<M: ?Sized>(&mut self, id: ChannelId<M>, bytes: usize) {
+        self.as_peer(id, |pipe| pipe.window = bytes);
+    }
+
+    /// Returns whether the channel has ended its output, by a half-close or any kind of close.
+    #[track_caller]
+    pub fn has_output_ended<M: ?Sized>(&self, id: ChannelId<M>) -> bool {
+        lock(self.pipe(id)).output_ended
+    }
+
+    /// Moves the clock on, stopping at each timer on the way.
+    #[track_caller]
+    pub fn advance(&mut self, time: Duration) {
+        let target = self.event_loop.clock().now() + time;
+        while self.run() && self.event_loop.clock().now() < target {
+            let next = self.event_loop.next_deadline().min(target);
+            self.event_loop.clock().advance_to(next);
+        }
+    }
+
+    /// Runs `task` on the loop, and returns its result.
+    #[track_caller]
+    pub fn with<R>(&mut self, task: impl FnOnce(&mut Context<S>, &mut S) -> R) -> R {
+        let (cx, state) = self.event_loop.split();
+        let result = task(cx, state);
+        self.run();
+        result
+    }
+
+    /// Returns the loop's state.
+    pub fn state(&self) -> &S {
+        self.event_loop.state()
+    }
+
+    /// Runs the loop until it is at rest, with every offloaded job back. Returns `false` if it has
+    /// shut down. Call it after another thread has used the loop.
+    #[track_caller]
+    pub fn run(&mut self) -> bool {
+        let mut turns = 0;
+        while turns < MOST_TURNS {
+            match self.event_loop.turn(Some(Duration::ZERO)) {
+                Ok(true) => {}
+                Ok(false) => return false,
+                Err(error) => panic!("code on the TestLoop {error}"),
+            }
+            let is_due = self.event_loop.next_deadline() <= self.event_loop.clock().now();
+            if is_due || self.event_loop.has_work() || self.selector.has_ready() {
+                turns += 1;
+            } else if self.event_loop.has_offloads() {
+                std::thread::sleep(Duration::from_micros(50));
+            } else {
+                return true;
+            }
+        }
+        panic!("the TestLoop is still busy after {MOST_TURNS} turns");
+    }
+}
+
+impl<S> fmt::Debug for TestLoop<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TestLoop").field("channels", &self.pipes.len()).finish_non_exhaustive()
+    }
+}
