@@ -2,8 +2,10 @@
 
 #![allow(dead_code, reason = "each binary uses a part")]
 
-use std::io;
+use std::cell::Cell;
+use std::io::{self, Write};
 use std::net::{SocketAddr, TcpStream};
+use std::panic;
 use std::process::Command;
 use std::sync::{Mutex, Once};
 use std::time::{Duration, Instant};
@@ -18,8 +20,42 @@ pub const fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
 }
 
+thread_local! {
+    static IS_TURNING_A_LOOP: Cell<bool> = const { Cell::new(false) };
+}
+
+/// A loop catches a panic and goes on, so a failed check there would fail no test. From the first call
+/// on, such a panic ends the test binary. One that a test raises on purpose says "boom".
+pub fn fail_on_loop_panics() {
+    static INSTALL: Once = Once::new();
+    INSTALL.call_once(|| {
+        let report = panic::take_hook();
+        panic::set_hook(Box::new(move |panic| {
+            report(panic);
+            let thread = std::thread::current();
+            let is_on_a_loop = IS_TURNING_A_LOOP.get()
+                || thread.name().is_some_and(|it| it.starts_with("netloop"));
+            if is_on_a_loop && !panic.to_string().contains("boom") {
+                // Past the harness, which keeps what a test prints until that test has ended.
+                _ = io::stderr().write_all(format!("on a loop: {panic}\n").as_bytes());
+                std::process::exit(101);
+            }
+        }));
+    });
+}
+
+/// One turn on the test's own thread.
+pub fn turn<S>(event_loop: &mut EventLoop<S>, timeout: Duration) {
+    fail_on_loop_panics();
+    IS_TURNING_A_LOOP.set(true);
+    let outcome = event_loop.turn(Some(timeout));
+    IS_TURNING_A_LOOP.set(false);
+    outcome.unwrap();
+}
+
 #[track_caller]
 pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    fail_on_loop_panics();
     let start = Instant::now();
     while !condition() {
         assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
@@ -30,6 +66,7 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
 /// `wait`, except that a hang fails the test.
 #[track_caller]
 pub fn resolve<T>(mut promise: Promise<T>) -> io::Result<T> {
+    fail_on_loop_panics();
     promise.wait_timeout(PATIENCE).expect("the promise never resolved")
 }
 
@@ -46,7 +83,7 @@ pub fn assert_goes_quiet<S>(event_loop: &LoopHandle<S>) {
 
 pub fn poll_turns<S>(event_loop: &mut EventLoop<S>, count: usize) {
     for _ in 0..count {
-        event_loop.turn(Some(Duration::ZERO)).unwrap();
+        turn(event_loop, Duration::ZERO);
     }
 }
 
@@ -55,13 +92,14 @@ pub fn poll_turns<S>(event_loop: &mut EventLoop<S>, count: usize) {
 pub fn assert_sleeps<S>(event_loop: &mut EventLoop<S>) {
     let slept = (0..10).any(|_| {
         let start = Instant::now();
-        event_loop.turn(Some(ms(50))).unwrap();
+        turn(event_loop, ms(50));
         start.elapsed() >= ms(50)
     });
     assert!(slept, "the loop never sleeps");
 }
 
 pub fn group_of(threads: usize) -> EventLoopGroup {
+    fail_on_loop_panics();
     EventLoopGroup::builder().threads(threads).build().unwrap()
 }
 
@@ -93,7 +131,7 @@ pub fn connect(address: SocketAddr) -> TcpStream {
 }
 
 #[track_caller]
-pub fn assert_echoes(mut stream: impl io::Read + io::Write, message: &[u8]) {
+pub fn assert_echoes(mut stream: impl io::Read + Write, message: &[u8]) {
     stream.write_all(message).unwrap();
     let mut reply = vec![0; message.len()];
     stream.read_exact(&mut reply).unwrap();

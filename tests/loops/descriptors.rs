@@ -250,7 +250,8 @@ fn more_ready_descriptors_than_the_array_holds_are_all_served() {
 #[test]
 fn a_failing_or_panicking_handler_closes_only_its_descriptor() {
     let (mut event_loop, _, _theirs) = watched(Trigger::Level);
-    let failures: [fn() -> io::Result<Next>; 2] = [|| Err(io::Error::other("no")), || panic!("no")];
+    let failures: [fn() -> io::Result<Next>; 2] =
+        [|| Err(io::Error::other("no")), || panic!("boom")];
     for fail in failures {
         let (ours, mut theirs) = pair();
         event_loop.watch(ours, Interest::WRITE, Trigger::Level, move |_, _, _, _| fail()).unwrap();

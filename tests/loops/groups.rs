@@ -54,10 +54,10 @@ fn a_failed_start_is_reported_and_can_be_retried() {
         }
     }
     let states_built = AtomicUsize::new(0);
-    let make_state = move |_| assert!(states_built.fetch_add(1, SeqCst) > 0, "no state yet");
+    let make_state = move |_| assert!(states_built.fetch_add(1, SeqCst) > 0, "boom yet");
     let builder = EventLoopGroup::builder().threads(1).thread_factory(FailsOnce(0.into()));
     let group = builder.build_with(make_state).unwrap();
-    for expected in ["no threads left", "no state yet"] {
+    for expected in ["no threads left", "boom yet"] {
         let message = group.execute(|_, _| ()).unwrap_err().to_string();
         assert!(message.contains("netloop-0") && message.contains(expected), "{message}");
     }
@@ -178,14 +178,14 @@ fn a_task_for_every_loop_starts_them_side_by_side_and_reports_each_failure() {
     let make_state = move |index| {
         building.fetch_add(1, std::sync::atomic::Ordering::SeqCst);
         wait_until("all are starting", || building.load(std::sync::atomic::Ordering::SeqCst) >= 4);
-        assert_ne!(index, 2, "no state");
+        assert_ne!(index, 2, "boom");
         index
     };
     let group = EventLoopGroup::builder().threads(40).build_with(make_state).unwrap();
     for (index, promise) in group.submit_to_all(|_, index| *index).into_iter().enumerate() {
         match resolve(promise) {
             Ok(state) => assert!(state == index && index != 2),
-            Err(error) => assert!(index == 2 && error.to_string().contains("no state"), "{error}"),
+            Err(error) => assert!(index == 2 && error.to_string().contains("boom"), "{error}"),
         }
     }
 }

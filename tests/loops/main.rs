@@ -24,11 +24,12 @@ fn turn_until<S>(event_loop: &mut EventLoop<S>, done: impl Fn(&S) -> bool) {
     let start = Instant::now();
     while !done(event_loop.state()) {
         assert!(start.elapsed() < PATIENCE, "gave up turning the loop");
-        event_loop.turn(Some(ms(100))).unwrap();
+        common::turn(event_loop, ms(100));
     }
 }
 
 fn one_loop<S: Default>(options: LoopOptions<S>) -> EventLoopGroup<S> {
+    common::fail_on_loop_panics();
     EventLoopGroup::builder().threads(1).options(options).build_with(|_| S::default()).unwrap()
 }
 

@@ -50,10 +50,10 @@ fn a_graceful_shutdown_waits_for_a_job_and_a_panic_becomes_its_error() {
     let mut event_loop = EventLoop::new(None).unwrap();
     let job = || {
         thread::sleep(ms(30));
-        panic!("in a job")
+        panic!("boom in a job")
     };
     event_loop.offload::<()>(job, |_, got, result| *got = Some(cause(result))).unwrap();
     _ = event_loop.loop_handle().shutdown_gracefully(Duration::ZERO, PATIENCE);
     assert_eq!(event_loop.run().unwrap().offloads_abandoned, 0);
-    assert_eq!(*event_loop.state(), Some(Error::Panicked("in a job".into())));
+    assert_eq!(*event_loop.state(), Some(Error::Panicked("boom in a job".into())));
 }

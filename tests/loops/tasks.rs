@@ -215,21 +215,21 @@ fn a_panic_is_logged_fails_its_promise_and_leaves_the_loop_serving() {
     struct Bomb;
     impl Drop for Bomb {
         fn drop(&mut self) {
-            panic!("in a destructor");
+            panic!("boom in a destructor");
         }
     }
     in_own_process(|| {
         logged();
         let group = group_of(1);
-        let submitted = group.submit(|_, _| panic!("in a task"));
-        assert_eq!(cause(resolve::<()>(submitted)), Error::Panicked("in a task".into()));
-        let scheduled = group.schedule(ms(1), |_, _| panic!("in a timer")).into_promise();
-        assert_eq!(cause(resolve::<()>(scheduled)), Error::Panicked("in a timer".into()));
-        let repeating = group[0].schedule_fixed_rate(ms(1), |_, _| panic!("again")).unwrap();
-        assert_eq!(cause(resolve(repeating.into_promise())), Error::Panicked("again".into()));
+        let submitted = group.submit(|_, _| panic!("boom in a task"));
+        assert_eq!(cause(resolve::<()>(submitted)), Error::Panicked("boom in a task".into()));
+        let scheduled = group.schedule(ms(1), |_, _| panic!("boom in a timer")).into_promise();
+        assert_eq!(cause(resolve::<()>(scheduled)), Error::Panicked("boom in a timer".into()));
+        let repeating = group[0].schedule_fixed_rate(ms(1), |_, _| panic!("boom again")).unwrap();
+        assert_eq!(cause(resolve(repeating.into_promise())), Error::Panicked("boom again".into()));
         let bomb = Bomb;
         group.execute(move |_, _| drop(bomb)).unwrap();
-        group.execute(|_, _| std::panic::panic_any(Bomb)).unwrap();
+        group.execute(|_, _| std::panic::resume_unwind(Box::new(Bomb))).unwrap();
         assert_eq!(resolve(group.submit(|_, _| 1)).unwrap(), 1);
         assert_eq!(group[0].snapshot().panics, 5);
         let names_its_place =

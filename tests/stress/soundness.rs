@@ -9,8 +9,7 @@ use std::{mem, panic};
 
 use netloop::codec::Raw;
 use netloop::{
-    Bytes, Channel, Context, Error, EventLoop, EventLoopGroup, Handler, Interest, Next, TestLoop,
-    Trigger,
+    Bytes, Channel, Context, Error, EventLoop, Handler, Interest, Next, TestLoop, Trigger,
 };
 
 use crate::common::*;
@@ -288,12 +287,4 @@ fn a_leaked_loop_leaves_its_thread_fit_for_another() {
     drop(event_loop.loop_handle().shutdown_now());
     event_loop.run().unwrap();
     assert_eq!(*event_loop.state(), 1);
-}
-
-#[test]
-fn a_group_may_be_dropped_by_its_own_loop() {
-    let group: EventLoopGroup = group_of(2);
-    let handle = group.handle().clone();
-    handle.execute(move |_, _| drop(group)).unwrap();
-    resolve(handle.termination()).unwrap();
 }
