@@ -75,7 +75,8 @@ pub use group::{
 #[cfg(feature = "rustls")]
 pub use pipeline::Tls;
 pub use pipeline::{
-    CloseReason, Codec, Event, Input, Layer, Pipeline, Scratch, Sink, Stage, Staged, Timeout,
+    CloseReason, Codec, Event, HangUp, Input, Layer, Pipeline, Scratch, Sink, Stage, Staged,
+    Timeout,
 };
 pub use promise::Promise;
 #[cfg(feature = "rustls")]

@@ -81,7 +81,9 @@ fn event(token: u64, interest: Interest, trigger: Trigger) -> EpollEvent {
         }
         Trigger::Level | Trigger::Edge => EpollFlags::EPOLLET,
     };
-    EpollEvent::new(EpollFlags::from_bits_retain(interest.bits().into()) | mode, token)
+    let mut events = EpollFlags::from_bits_retain((interest & Interest::all()).bits().into());
+    events.set(EpollFlags::EPOLLRDHUP, interest.contains(Interest::INPUT_END));
+    EpollEvent::new(events | mode, token)
 }
 
 impl Selector for SystemSelector {

@@ -17,6 +17,13 @@ bitflags::bitflags! {
     }
 }
 
+impl Interest {
+    /// The peer's end of its output, on a socket that is not being read. It is reported as
+    /// [`Ready::BREAK`]. This is for the loop, and no part of [`all`](Self::all): a
+    /// [`Selector`](super::Selector) that cannot tell treats it as no interest.
+    pub const INPUT_END: Interest = Interest::from_bits_retain(0x02);
+}
+
 bitflags::bitflags! {
     /// What a descriptor is ready for.
     ///
@@ -28,8 +35,8 @@ bitflags::bitflags! {
         /// A read or an accept would not block.
         const READ = 0x01;
         /// The input holds its end, or TCP's urgent mark, so a short read may not have taken it all.
-        /// This is for the loop, from a selector that [reports it](super::Selector::reports_breaks);
-        /// no handler is given it.
+        /// This is for the loop, from a selector that [reports it](super::Selector::reports_breaks) or
+        /// was asked for [`Interest::INPUT_END`]; no handler is given it.
         const BREAK = 0x02;
         /// A write would not block, or a connect has ended.
         const WRITE = 0x04;

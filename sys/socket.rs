@@ -10,7 +10,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 pub(crate) use socket2::{Domain, SockAddr, Socket, Type};
 
-use super::{check, retry_interrupted};
+use super::{Interest, check, retry_interrupted};
 
 /// Whether `listen` on one port from several sockets spreads connections over them.
 pub(crate) const BALANCES_REUSED_PORTS: bool = cfg!(balanced_reuseport);
@@ -91,8 +91,14 @@ pub(crate) fn accept(listener: &Socket) -> Result<(Socket, SockAddr), AcceptErro
 /// Whether an `accept` might find somebody. One that finds nobody costs several times as much as
 /// asking, for the kernel makes the new socket first.
 pub(crate) fn may_have_caller(listener: &Socket) -> bool {
-    let mut asked = [PollFd::new(listener.as_fd(), PollFlags::POLLIN)];
-    poll(&mut asked, PollTimeout::ZERO) != Ok(0)
+    is_ready(listener, Interest::READ)
+}
+
+/// Whether a selector would report the socket in this direction now.
+pub(crate) fn is_ready(socket: &Socket, direction: Interest) -> bool {
+    let events = if direction == Interest::READ { PollFlags::POLLIN } else { PollFlags::POLLOUT };
+    let mut asked = [PollFd::new(socket.as_fd(), events)];
+    retry_interrupted(|| Ok(poll(&mut asked, PollTimeout::ZERO)?)).ok() != Some(0)
 }
 
 /// How a `connect` began.
@@ -121,6 +127,12 @@ pub(crate) fn connect_result(socket: &Socket) -> io::Result<bool> {
         None if error.raw_os_error() == Some(libc::ENOTCONN) => Ok(false),
         None => Err(error),
     }
+}
+
+/// Whether this error from [`connect_result`] means that the connection was made, and then reset. A
+/// reset in answer to the SYN is a refusal.
+pub(crate) fn was_connected(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::ECONNRESET | libc::EPIPE))
 }
 
 /// Appends up to `max` received bytes to `buffer`, which grows only if it lacks the room.
@@ -154,25 +166,54 @@ pub(crate) fn is_out_of_buffers(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::ENOBUFS | libc::ENOMEM))
 }
 
-/// Returns how many sent bytes the peer has not yet taken, where the OS can tell.
+/// Makes an `ioctl` request, named in `libc`, that writes one `int`.
+macro_rules! count_by_ioctl {
+    ($socket:expr, $request:ident) => {{
+        let mut count: libc::c_int = 0;
+        let (fd, request) = ($socket.as_raw_fd(), libc::$request as _);
+        // SAFETY: each request that this is used with writes one `int`.
+        let result = unsafe { libc::ioctl(fd, request, &raw mut count) };
+        check(result).ok().and_then(|_| usize::try_from(count).ok())
+    }};
+}
+
+/// Returns how many received bytes are waiting to be read.
+pub(crate) fn unread_bytes(socket: &Socket) -> usize {
+    count_by_ioctl!(socket, FIONREAD).unwrap_or(0)
+}
+
+/// Returns how many bytes the kernel has taken and the peer has not, where the OS can tell.
 pub(crate) fn unacknowledged_bytes(socket: &Socket) -> Option<usize> {
-    let (fd, mut count) = (socket.as_raw_fd(), 0 as libc::c_int);
+    // `SIOCOUTQ` by its other name.
     #[cfg(target_os = "linux")]
-    // SAFETY: this request, `SIOCOUTQ` by its other name, writes one `int`.
-    let result = unsafe { libc::ioctl(fd, libc::TIOCOUTQ, &raw mut count) };
+    return count_by_ioctl!(socket, TIOCOUTQ);
     #[cfg(any(target_os = "freebsd", target_os = "netbsd"))]
-    // SAFETY: this request writes one `int`.
-    let result = unsafe { libc::ioctl(fd, libc::FIONWRITE, &raw mut count) };
+    return count_by_ioctl!(socket, FIONWRITE);
     #[cfg(target_os = "macos")]
-    // SAFETY: this option writes one `int`, and `size` says so.
-    let result = unsafe {
-        let mut size = size_of::<libc::c_int>() as libc::socklen_t;
-        let count = (&raw mut count).cast();
-        libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_NWRITE, count, &raw mut size)
-    };
+    {
+        let (mut count, mut size) = (0 as libc::c_int, size_of::<libc::c_int>() as libc::socklen_t);
+        let (fd, level, to) = (socket.as_raw_fd(), libc::SOL_SOCKET, (&raw mut count).cast());
+        // SAFETY: this option writes one `int`, and `size` says so.
+        let result = unsafe { libc::getsockopt(fd, level, libc::SO_NWRITE, to, &raw mut size) };
+        check(result).ok().and_then(|_| count.try_into().ok())
+    }
     #[cfg(any(target_os = "openbsd", target_os = "dragonfly"))]
-    let (result, _) = (-1, (fd, &mut count));
-    check(result).ok().and_then(|_| count.try_into().ok())
+    {
+        _ = socket;
+        None
+    }
+}
+
+/// Returns how many bytes a TCP socket had taken and never sent, with the FIN as one. Only Linux
+/// remembers that after a reset.
+pub(crate) fn unsent_bytes(socket: &Socket) -> Option<usize> {
+    #[cfg(target_os = "linux")]
+    return count_by_ioctl!(socket, SIOCOUTQNSD);
+    #[cfg(not(target_os = "linux"))]
+    {
+        _ = socket;
+        None
+    }
 }
 
 /// Whether a socket from elsewhere is known to be TCP with nothing on top, such as the kernel's TLS.

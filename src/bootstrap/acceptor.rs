@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::Workers;
-use super::listener::{Accepting, Control, ListeningSocket, Place};
+use super::listener::{Accepting, ListenerState, ListeningSocket, Reservation};
 use crate::channel::{ChannelOptions, Handler};
 use crate::event_loop::{Context, LoopHandle, Next, Time, TimerId, WatchId};
 use crate::sync::{Mutex, Ordering, lock};
@@ -27,7 +27,7 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 pub(super) struct Accepted {
     socket: Socket,
     peer: Address,
-    place: Place,
+    reservation: Reservation,
 }
 
 /// Where accepted connections go. The boss does not know the workers' state type.
@@ -68,7 +68,7 @@ where
     H: Handler<S>,
     F: Fn(&Address) -> (H::Codec, H),
 {
-    fn open(&self, cx: &mut Context<S>, Accepted { socket, peer, place }: Accepted) {
+    fn open(&self, cx: &mut Context<S>, Accepted { socket, peer, reservation }: Accepted) {
         let prepared = cx.check_open().and_then(|()| match self.inherits_options {
             true => Ok(()),
             false => self.options.apply(&socket, self.family),
@@ -80,7 +80,7 @@ where
                     transport,
                     peer,
                     &self.options,
-                    Some(Box::new(place)),
+                    Some(Box::new(reservation)),
                     codec,
                     handler,
                 );
@@ -107,7 +107,7 @@ struct State {
 /// Lives for as long as its loop holds it: in the socket's handler, a timer or a message.
 pub(super) struct Acceptor<B: 'static> {
     boss: LoopHandle<B>,
-    control: Arc<Control>,
+    shared: Arc<ListenerState>,
     destination: Arc<dyn Destination>,
     socket: Weak<ListeningSocket>,
     /// Only the boss's thread locks it.
@@ -118,7 +118,7 @@ impl<B> Acceptor<B> {
     pub(super) fn start(
         boss: &LoopHandle<B>,
         socket: ListeningSocket,
-        control: Arc<Control>,
+        shared: Arc<ListenerState>,
         destination: Arc<dyn Destination>,
     ) -> io::Result<()> {
         let socket = Arc::new(socket);
@@ -126,24 +126,24 @@ impl<B> Acceptor<B> {
         let (watch, next_warning) = (Watch::Waiting(socket), Time::default());
         let state = Mutex::new(State { watch, rest: None, next_rest: SHORTEST_REST, next_warning });
         let acceptor =
-            Acceptor { boss: boss.clone(), control, destination, socket: weak_socket, state };
+            Acceptor { boss: boss.clone(), shared, destination, socket: weak_socket, state };
         let acceptor = Arc::new(acceptor);
-        acceptor.control.enlist(boss.id(), Arc::downgrade(&acceptor) as _);
+        acceptor.shared.enlist(boss.id(), Arc::downgrade(&acceptor) as _);
         Ok(boss.post(move |cx, _| acceptor.update(cx))?)
     }
 
-    /// Brings the registration into line with the control.
+    /// Brings the registration into line with the listener's state.
     fn update(self: Arc<Self>, cx: &mut Context<B>) {
         let mut state = lock(&self.state);
-        let must_close = self.control.is_closed() || !cx.is_serving();
+        let must_close = self.shared.is_closed() || !cx.is_serving();
         // Only a freed descriptor cuts a rest short: the failed accept may itself cause a nudge.
-        if state.rest.is_some() && self.control.is_stalled.load(Ordering::SeqCst) && !must_close {
+        if state.rest.is_some() && self.shared.is_stalled.load(Ordering::SeqCst) && !must_close {
             return;
         }
         if let Some(timer) = state.rest.take() {
             cx.cancel_timer(timer);
         }
-        let interest = if self.control.is_accepting() { Interest::READ } else { Interest::empty() };
+        let interest = if self.shared.is_accepting() { Interest::READ } else { Interest::empty() };
         let outcome = match std::mem::replace(&mut state.watch, Watch::Gone) {
             Watch::Active(id) if must_close => return drop(cx.unwatch(id)),
             Watch::Active(id) => {
@@ -182,13 +182,13 @@ impl<B> Acceptor<B> {
         for _ in (0..ACCEPTS_PER_TURN).take_while(|&n| n == 0 || socket::may_have_caller(listener))
         {
             // Whoever makes room, or resumes the listener, nudges it.
-            let Some(mut place) = self.control.reserve() else {
+            let Some(mut reservation) = self.shared.reserve() else {
                 return Next::Watch(Interest::empty());
             };
             match socket::accept(listener) {
                 Ok((socket, peer)) => {
-                    place.is_filled = true;
-                    let accepted = Accepted { socket, peer: Address::from_raw(&peer), place };
+                    reservation.is_filled = true;
+                    let accepted = Accepted { socket, peer: Address::from_raw(&peer), reservation };
                     // A chooser is user code, and must not cost the listener its life.
                     _ = cx
                         .guard("a chooser", |cx| Arc::clone(&self.destination).take(cx, accepted));
@@ -196,7 +196,7 @@ impl<B> Acceptor<B> {
                 Err(AcceptError::Empty) => break,
                 Err(AcceptError::Skipped) => {}
                 Err(AcceptError::Stalled(error)) => {
-                    drop(place);
+                    drop(reservation);
                     self.rest(cx, &error);
                     return Next::Watch(Interest::empty());
                 }
@@ -213,10 +213,10 @@ impl<B> Acceptor<B> {
             state.next_warning = now + WARNING_INTERVAL;
             log::warn!(
                 "cannot accept on {} for now, and will keep trying: {cause}",
-                self.control.address
+                self.shared.address
             );
         }
-        self.control.is_stalled.store(true, Ordering::SeqCst);
+        self.shared.is_stalled.store(true, Ordering::SeqCst);
         let (acceptor, rest) = (Arc::clone(self), state.next_rest);
         state.next_rest = (2 * rest).min(LONGEST_REST);
         let timer = cx.schedule(rest, move |cx, _| {

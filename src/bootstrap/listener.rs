@@ -14,12 +14,12 @@ use crate::wire::{Address, SocketFile};
 
 /// One loop's accepting, as other threads see it.
 pub(super) trait Accepting: Send + Sync {
-    /// Has it look at the [`Control`] again.
+    /// Has it look at the [`ListenerState`] again.
     fn nudge(self: Arc<Self>);
     fn duplicate_socket(&self) -> Option<io::Result<OwnedFd>>;
 }
 
-pub(super) struct Control {
+pub(super) struct ListenerState {
     pub(super) address: Address,
     limit: usize,
     open: AtomicUsize,
@@ -33,9 +33,13 @@ pub(super) struct Control {
     all_closed: Latch<()>,
 }
 
-impl Control {
-    pub(super) fn new(address: Address, limit: usize, file: Option<SocketFile>) -> Arc<Control> {
-        Arc::new(Control {
+impl ListenerState {
+    pub(super) fn new(
+        address: Address,
+        limit: usize,
+        file: Option<SocketFile>,
+    ) -> Arc<ListenerState> {
+        Arc::new(ListenerState {
             address,
             limit,
             open: AtomicUsize::new(0),
@@ -74,28 +78,28 @@ impl Control {
         !self.is_paused.load(SeqCst) && !self.is_closed() && self.open.load(SeqCst) < self.limit
     }
 
-    /// Takes a place under the limit, if there is one and the listener is accepting.
-    pub(super) fn reserve(self: &Arc<Self>) -> Option<Place> {
+    /// Reserves a connection under the limit, if there is room and the listener is accepting.
+    pub(super) fn reserve(self: &Arc<Self>) -> Option<Reservation> {
         let one_more = |open| (open < self.limit && self.is_accepting()).then_some(open + 1);
         self.open.fetch_update(SeqCst, SeqCst, one_more).ok()?;
-        Some(Place { control: Arc::clone(self), is_filled: false })
+        Some(Reservation { shared: Arc::clone(self), is_filled: false })
     }
 }
 
-/// One connection's place under the limit.
-pub(super) struct Place {
-    control: Arc<Control>,
+/// One connection's share of the limit.
+pub(super) struct Reservation {
+    shared: Arc<ListenerState>,
     /// Whether a connection came of it, whose end frees a descriptor.
     pub(super) is_filled: bool,
 }
 
-impl Drop for Place {
+impl Drop for Reservation {
     fn drop(&mut self) {
-        let control = &self.control;
-        let was_full = control.open.fetch_sub(1, SeqCst) == control.limit;
-        let may_end_stall = self.is_filled && control.is_stalled.load(SeqCst);
-        if may_end_stall && control.is_stalled.swap(false, SeqCst) || was_full {
-            control.nudge();
+        let shared = &self.shared;
+        let was_full = shared.open.fetch_sub(1, SeqCst) == shared.limit;
+        let may_end_stall = self.is_filled && shared.is_stalled.load(SeqCst);
+        if may_end_stall && shared.is_stalled.swap(false, SeqCst) || was_full {
+            shared.nudge();
         }
     }
 }
@@ -107,12 +111,12 @@ pub(super) struct ListeningSocket {
     _counted: Counted,
 }
 
-struct Counted(Arc<Control>);
+struct Counted(Arc<ListenerState>);
 
 impl ListeningSocket {
-    pub(super) fn new(socket: Socket, control: &Arc<Control>) -> ListeningSocket {
-        control.sockets.fetch_add(1, SeqCst);
-        ListeningSocket { socket, _counted: Counted(Arc::clone(control)) }
+    pub(super) fn new(socket: Socket, shared: &Arc<ListenerState>) -> ListeningSocket {
+        shared.sockets.fetch_add(1, SeqCst);
+        ListeningSocket { socket, _counted: Counted(Arc::clone(shared)) }
     }
 }
 
@@ -134,7 +138,7 @@ impl Drop for Counted {
 /// An address that a [`Server`](super::Server) is listening on. Clones are cheap, and dropping one
 /// changes nothing: it listens until it is closed or its loop shuts down.
 #[derive(Clone)]
-pub struct Listener(pub(super) Arc<Control>);
+pub struct Listener(pub(super) Arc<ListenerState>);
 
 impl Listener {
     /// Returns the address, with the real port if 0 was asked for.

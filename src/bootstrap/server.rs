@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::{fmt, io};
 
 use super::acceptor::{Acceptor, Destination, Handover};
-use super::listener::{Control, ListeningSocket};
+use super::listener::{ListenerState, ListeningSocket};
 use super::{Listener, Workers};
 use crate::channel::{ChannelOptions, Handler};
 use crate::current::is_running_a_loop;
@@ -16,8 +16,9 @@ use crate::sys::socket::{self, Socket, Type};
 use crate::wire::{Address, Family, SocketFile};
 
 /// Starts an acceptor on a loop whose state type is its own affair.
-type StartBoss =
-    dyn Fn(ListeningSocket, Arc<Control>, Arc<dyn Destination>) -> io::Result<()> + Send + Sync;
+type StartBoss = dyn Fn(ListeningSocket, Arc<ListenerState>, Arc<dyn Destination>) -> io::Result<()>
+    + Send
+    + Sync;
 
 #[derive(Clone)]
 enum Shape {
@@ -84,8 +85,8 @@ impl<S> Server<S> {
         B: 'static,
     {
         let boss = boss.into();
-        self.shape = Shape::Boss(Arc::new(move |socket, control, destination| {
-            Acceptor::start(boss.any(), socket, control, destination)
+        self.shape = Shape::Boss(Arc::new(move |socket, shared, destination| {
+            Acceptor::start(boss.any(), socket, shared, destination)
         }));
         self
     }
@@ -256,23 +257,23 @@ impl<S> Server<S> {
             let (options, make) = (self.options.clone(), Arc::clone(&make));
             Arc::new(Handover { workers, options, family, inherits_options, make })
         };
-        let control = Control::new(Address::from_raw(&local), self.max_connections, file);
+        let shared = ListenerState::new(Address::from_raw(&local), self.max_connections, file);
         let sockets: Vec<_> =
-            sockets.into_iter().map(|s| ListeningSocket::new(s, &control)).collect();
+            sockets.into_iter().map(|s| ListeningSocket::new(s, &shared)).collect();
         let is_per_loop = sockets.len() > 1;
         let started =
             sockets.into_iter().zip(self.workers.all()).try_for_each(|(socket, worker)| {
-                let (control, all) = (Arc::clone(&control), self.workers.clone());
+                let (shared, all) = (Arc::clone(&shared), self.workers.clone());
                 match &self.shape {
                     _ if is_per_loop => {
-                        Acceptor::start(worker, socket, control, destination(worker.into()))
+                        Acceptor::start(worker, socket, shared, destination(worker.into()))
                     }
-                    Shape::Boss(start) => start(socket, control, destination(all)),
-                    _ => Acceptor::start(worker, socket, control, destination(all)),
+                    Shape::Boss(start) => start(socket, shared, destination(all)),
+                    _ => Acceptor::start(worker, socket, shared, destination(all)),
                 }
             });
-        started.inspect_err(|_| control.close())?;
-        Ok(Listener(control))
+        started.inspect_err(|_| shared.close())?;
+        Ok(Listener(shared))
     }
 }
 

@@ -10,6 +10,12 @@ use crate::wire::Output;
 
 const DEFAULT_MAX: usize = 64 * 1024;
 
+/// Where to go on searching, given how far the last call came.
+#[inline]
+fn unsearched_from(input: &Input<'_>, searched: usize) -> usize {
+    if input.is_replaced() { 0 } else { searched.min(input.bytes().len()) }
+}
+
 /// Lines that end in LF or CRLF. A message is a line without its ending.
 ///
 /// Writing a line adds LF. A line that holds an LF is refused, so that one user's text cannot pass
@@ -46,12 +52,12 @@ impl Default for Lines {
 impl Codec for Lines {
     type In<'a> = &'a [u8];
     type Out = [u8];
+    const FAILS_ONLY_BEFORE_PUT: bool = true;
 
     #[inline]
     fn decode<'a>(&mut self, input: &mut Input<'a>) -> io::Result<Option<&'a [u8]>> {
         let bytes = input.bytes();
-        // A layer that is added in mid-line takes the searched bytes away.
-        let from = if self.searched <= bytes.len() { self.searched } else { 0 };
+        let from = unsearched_from(input, self.searched);
         let end = memchr::memchr(b'\n', &bytes[from..]).map(|found| from + found);
         let line = &bytes[..end.unwrap_or(bytes.len())];
         let line = line.strip_suffix(b"\r").unwrap_or(line);
@@ -120,11 +126,12 @@ impl Delimited {
 impl Codec for Delimited {
     type In<'a> = &'a [u8];
     type Out = [u8];
+    const FAILS_ONLY_BEFORE_PUT: bool = true;
 
     #[inline]
     fn decode<'a>(&mut self, input: &mut Input<'a>) -> io::Result<Option<&'a [u8]>> {
         let (bytes, width) = (input.bytes(), self.delimiter.needle().len());
-        let from = if self.searched <= bytes.len() { self.searched } else { 0 };
+        let from = unsearched_from(input, self.searched);
         let end = self.find(&bytes[from..]).map(|found| from + found);
         let shortest_frame = end.unwrap_or(bytes.len().saturating_sub(width - 1));
         if shortest_frame > self.max {

@@ -25,6 +25,7 @@ impl FixedLength {
 impl Codec for FixedLength {
     type In<'a> = &'a [u8];
     type Out = [u8];
+    const FAILS_ONLY_BEFORE_PUT: bool = true;
 
     #[inline]
     fn decode<'a>(&mut self, input: &mut Input<'a>) -> io::Result<Option<&'a [u8]>> {
@@ -104,6 +105,7 @@ impl Default for LengthField {
 impl Codec for LengthField {
     type In<'a> = &'a [u8];
     type Out = [u8];
+    const FAILS_ONLY_BEFORE_PUT: bool = true;
 
     #[inline]
     fn decode<'a>(&mut self, input: &mut Input<'a>) -> io::Result<Option<&'a [u8]>> {

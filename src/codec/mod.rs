@@ -22,6 +22,7 @@ pub struct Raw;
 impl Codec for Raw {
     type In<'a> = &'a [u8];
     type Out = [u8];
+    const FAILS_ONLY_BEFORE_PUT: bool = true;
 
     #[inline]
     fn decode<'a>(&mut self, input: &mut Input<'a>) -> io::Result<Option<&'a [u8]>> {

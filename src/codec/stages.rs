@@ -20,6 +20,7 @@ where
 {
     type In<'a> = &'a str;
     type Out = str;
+    const FAILS_ONLY_BEFORE_PUT: bool = true;
 
     #[inline]
     fn inbound<'a>(
@@ -59,6 +60,7 @@ where
 {
     type In<'a> = P::In<'a>;
     type Out = P::Out;
+    const FAILS_ONLY_BEFORE_PUT: bool = true;
 
     fn inbound<'a>(
         &mut self,

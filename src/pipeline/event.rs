@@ -19,6 +19,8 @@ pub enum Event {
     Writability(bool),
     /// See [`on_sent`](crate::Handler::on_sent).
     Sent(u64),
+    /// See [`on_hang_up`](crate::Handler::on_hang_up).
+    HangUp(HangUp),
     /// See [`on_end_of_input`](crate::Handler::on_end_of_input).
     EndOfInput,
     /// See [`on_timer`](crate::Handler::on_timer).
@@ -33,6 +35,17 @@ pub enum Event {
     Drain,
 }
 
+/// How a peer has left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum HangUp {
+    /// It sends no more. It has either closed, or ended its output and still reads: only a write can
+    /// show which.
+    Fin,
+    /// The connection is gone, by a reset or another failure. Writes fail from now on.
+    Reset,
+}
+
 /// Which of a channel's timeouts has passed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -45,17 +58,18 @@ pub enum Timeout {
     Idle,
 }
 
-/// Why a channel or a datagram socket has closed.
+/// Why a channel or a datagram socket has closed. Of several causes, it is the first.
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum CloseReason {
-    /// In good order: all that was written has reached the kernel.
+    /// In good order: all that was written has reached the kernel. A reset that met only our own
+    /// goodbye does not change that.
     Finished,
-    /// By `abort`.
+    /// By `abort`; or by `close` on a relay that had bytes still to pass.
     Aborted,
-    /// Its loop ended first.
+    /// A shutdown cut it: its loop ended first, or it closed in the drain with input undelivered.
     ShutDown,
-    /// By an error of the socket, the pipeline or the handler. Output may have been lost.
+    /// By an error of the socket, the pipeline or the handler. Data may have been lost.
     Failed(io::Error),
     /// By `detach`: the socket is open, still non-blocking, and yours.
     Detached {

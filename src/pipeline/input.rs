@@ -39,6 +39,7 @@ impl<'a> Scratch<'a> {
 pub struct Input<'a> {
     bytes: &'a [u8],
     is_last: bool,
+    is_replaced: bool,
     /// The codec made a message, even if it took no bytes for it and a stage then dropped it.
     made_message: bool,
     scratch: Scratch<'a>,
@@ -46,8 +47,19 @@ pub struct Input<'a> {
 
 impl<'a> Input<'a> {
     #[inline]
-    pub(crate) fn new(bytes: &'a [u8], is_last: bool, scratch: &'a mut ScratchBuffers) -> Self {
-        Input { bytes, is_last, made_message: false, scratch: Scratch(scratch.0.iter_mut()) }
+    pub(crate) fn new(
+        bytes: &'a [u8],
+        is_last: bool,
+        is_replaced: bool,
+        scratch: &'a mut ScratchBuffers,
+    ) -> Self {
+        Input {
+            bytes,
+            is_last,
+            is_replaced,
+            made_message: false,
+            scratch: Scratch(scratch.0.iter_mut()),
+        }
     }
 
     #[inline]
@@ -76,6 +88,13 @@ impl<'a> Input<'a> {
     #[inline]
     pub fn is_last(&self) -> bool {
         self.is_last
+    }
+
+    /// Returns whether the bytes that were left by the last call have been replaced, as they are when
+    /// a layer is added. A codec that remembers how far it has looked must start over.
+    #[inline]
+    pub fn is_replaced(&self) -> bool {
+        self.is_replaced
     }
 
     /// Returns the scratch buffers that the message may borrow.

@@ -34,7 +34,8 @@ pub trait Layer: Any + Send {
     /// Puts what stands for all of `plain`. It is called only once the layer is ready.
     fn encode(&mut self, plain: &[u8], wire: &mut Output<'_>) -> io::Result<()>;
 
-    /// Puts whatever marks the end of our output.
+    /// Puts whatever marks the end of our output. It is called only once the layer is ready, and never
+    /// if the output is incomplete.
     fn finish(&mut self, _wire: &mut Output<'_>) -> io::Result<()> {
         Ok(())
     }
@@ -61,7 +62,7 @@ struct Level {
     encoded: Option<Box<Outbound>>,
     /// How much was in `encoded` before the layer was added.
     inherited: usize,
-    /// It has marked the end of our output, or must not.
+    /// It has marked the end of our output.
     is_finished: bool,
 }
 
@@ -72,6 +73,8 @@ pub(crate) struct Layers {
     /// How many levels the channel's undecoded input has been through. Fewer than all, just after one
     /// was added.
     input_depth: usize,
+    /// How many bytes mark the end of our output on the wire, once they have been put.
+    goodbye_len: usize,
 }
 
 fn is_empty(queue: &Option<Box<Outbound>>) -> bool {
@@ -122,14 +125,20 @@ impl Layers {
         queues.map(|(level, queue)| queue.memory().saturating_sub(level.inherited)).sum()
     }
 
+    pub(crate) fn goodbye_len(&self) -> usize {
+        self.goodbye_len
+    }
+
+    /// For when nothing more can be sent.
+    pub(crate) fn drop_queues(&mut self) {
+        self.levels.iter_mut().for_each(|level| (level.encoded, level.inherited) = (None, 0));
+    }
+
     /// After a failure, lets only what the layers have put already go out.
     pub(crate) fn stop(&mut self) {
         let broken = self.levels.iter().position(|level| !level.layer.is_ready());
         self.levels.truncate(broken.map_or(usize::MAX, |broken| broken + 1));
         self.input_depth = self.levels.len();
-        if let Some(top) = self.levels.last_mut() {
-            top.is_finished = true;
-        }
     }
 
     /// Passes input that was read before the newest layers were added through them.
@@ -155,8 +164,8 @@ impl Layers {
         decode(&mut self.levels, wire, plain, spares)
     }
 
-    /// Like [`Outbound::flush`], for `plain` and all that the layers hold. If `finishing`, the layers
-    /// mark the end of the output once `plain` is through. `Done` means that nothing more can go
+    /// Like [`Outbound::flush`], for `plain` and all that the layers hold. If `finishing`, which is only once
+    /// all else has been sent, the layers mark the end of the output. `Done` means that nothing more can go
     /// yet, which during a handshake is not all.
     pub(crate) fn flush(
         &mut self,
@@ -174,6 +183,9 @@ impl Layers {
                 }
                 return Ok(Progress::Done);
             };
+            if finishing {
+                self.goodbye_len = self.goodbye_len.max(wire.memory());
+            }
             match send(wire)? {
                 Progress::Done => {}
                 unfinished => return Ok(unfinished),

@@ -41,6 +41,10 @@ pub trait Stage<P: Pipeline>: 'static {
     /// What it takes from the handler's side.
     type Out: ?Sized + 'static;
 
+    /// A promise that [`outbound`](Self::outbound) writes at most once, and never fails after that.
+    /// See [`Codec::FAILS_ONLY_BEFORE_PUT`](crate::Codec::FAILS_ONLY_BEFORE_PUT).
+    const FAILS_ONLY_BEFORE_PUT: bool = false;
+
     /// Returns what goes on towards the handler, if anything. An error closes the channel.
     fn inbound<'a>(
         &mut self,
@@ -96,6 +100,7 @@ impl<P: Pipeline, T: Stage<P>> Pipeline for Staged<P, T> {
     type In<'a> = T::In<'a>;
     type Out = T::Out;
     const HAS_STAGES: bool = true;
+    const MAY_SEND_DIRECTLY: bool = P::MAY_SEND_DIRECTLY && T::FAILS_ONLY_BEFORE_PUT;
 
     #[inline]
     fn inbound<'a>(

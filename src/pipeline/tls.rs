@@ -1,6 +1,6 @@
 //! TLS as a byte layer, on `rustls`.
 
-use std::io::{self, BufRead, Write};
+use std::io::{self, BufRead, Read, Write};
 use std::sync::Arc;
 
 use rustls::pki_types::ServerName;
@@ -16,6 +16,9 @@ use crate::wire::Output;
 /// [`ChannelOptions::handshake_timeout`](crate::ChannelOptions::handshake_timeout). A peer that ends
 /// its output without `close_notify` fails the channel with [`io::ErrorKind::UnexpectedEof`], since
 /// the data may have been cut short.
+///
+/// If a server's configuration allows 0-RTT data, that is delivered once the handshake has ended, when
+/// it can no longer be a replay.
 ///
 /// ```
 /// use std::sync::Arc;
@@ -66,6 +69,13 @@ impl Tls {
         while !wire.is_empty() && !self.peer_has_closed {
             self.connection.read_tls(&mut wire).describe("TLS")?;
             let processed = self.connection.process_new_packets();
+            // Accepting it has told the client not to send it again.
+            if let Connection::Server(server) = &mut self.connection
+                && let Some(mut early_data) = server.early_data()
+            {
+                // It ends in `WouldBlock` while more may come.
+                _ = early_data.read_to_end(plain);
+            }
             // Records that came before a bad one are good.
             let mut reader = self.connection.reader();
             while let Ok(bytes @ [_, ..]) = reader.fill_buf() {

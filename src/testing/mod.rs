@@ -1,68 +1,19 @@
 //! The real loop and pipeline, over memory and a manual clock.
 
-use std::collections::HashMap;
-use std::os::fd::BorrowedFd;
-use std::sync::{Arc, mpsc};
-use std::task::Waker;
-use std::time::Duration;
-use std::{fmt, io};
+mod network;
 
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use self::network::{Network, Pipe};
 use crate::channel::{ChannelId, ChannelOptions, Handler, Out};
 use crate::event_loop::{Clock, Context, EventLoop, LoopOptions, Select};
 use crate::sync::{Mutex, lock};
-use crate::sys::{Interest, ReadyKeys, Selector, Trigger, Wait};
-use crate::table::Key;
 use crate::wire::{Address, MemoryPipe, Transport};
 
 /// A loop that has not come to rest after this many turns never will.
 const MOST_TURNS: usize = 1_000_000;
-
-type Pipe = Arc<Mutex<MemoryPipe>>;
-
-/// Reports the pipes, in the order in which they were opened.
-#[derive(Clone, Default)]
-struct MemorySelector(Arc<Mutex<Vec<Pipe>>>);
-
-impl MemorySelector {
-    fn add_pipe(&self) -> Pipe {
-        let pipe = Arc::new(Mutex::new(MemoryPipe::new()));
-        lock(&self.0).push(Arc::clone(&pipe));
-        pipe
-    }
-
-    fn has_ready(&self) -> bool {
-        lock(&self.0).iter().any(|pipe| lock(pipe).readiness().is_some())
-    }
-}
-
-fn no_descriptors() -> io::Result<()> {
-    Err(io::Error::new(io::ErrorKind::Unsupported, "a TestLoop cannot watch real descriptors"))
-}
-
-impl Selector for MemorySelector {
-    fn register(&mut self, _: BorrowedFd<'_>, _: u64, _: Interest, _: Trigger) -> io::Result<()> {
-        no_descriptors()
-    }
-
-    fn reregister(&mut self, _: BorrowedFd<'_>, _: u64, _: Interest, _: Trigger) -> io::Result<()> {
-        no_descriptors()
-    }
-
-    fn deregister(&mut self, _: BorrowedFd<'_>) -> io::Result<()> {
-        no_descriptors()
-    }
-
-    fn wait(&mut self, keys: &mut ReadyKeys, _: Wait) -> io::Result<()> {
-        let pipes = lock(&self.0);
-        let ready = pipes.iter().filter_map(|pipe| lock(pipe).readiness());
-        ready.for_each(|(token, ready)| _ = keys.push(token, ready));
-        Ok(())
-    }
-
-    fn waker(&self) -> Waker {
-        Waker::noop().clone()
-    }
-}
 
 /// A loop for testing protocols: the same code as a real one, with no sockets and a manual clock.
 ///
@@ -72,7 +23,7 @@ impl Selector for MemorySelector {
 /// # Panics
 ///
 /// A method panics if user code on the loop does, if the loop never comes to rest, or if it is given
-/// an id that it did not open or accept. It cannot listen, or use datagram sockets.
+/// another loop's id. It cannot listen, or use datagram sockets.
 ///
 /// ```
 /// use std::{io, time::Duration};
@@ -99,30 +50,22 @@ impl Selector for MemorySelector {
 /// ```
 pub struct TestLoop<S: 'static = ()> {
     event_loop: EventLoop<S>,
-    selector: MemorySelector,
-    pipes: HashMap<Key, Pipe>,
-    /// Channels that code on the loop has connected, until the test accepts them.
-    dialled: mpsc::Receiver<(ChannelId, Address, Pipe)>,
+    network: Network,
 }
 
 impl<S> TestLoop<S> {
     /// Builds a loop with this state.
     pub fn new(state: S) -> TestLoop<S> {
-        let selector = MemorySelector::default();
-        let provided = selector.clone();
+        let network = Network::default();
+        let provided = network.clone();
         let options = LoopOptions::new()
             .selector(move || Ok(provided.clone()))
             .select_strategy(Select::Poll)
             .stop_on_panic(true);
         let mut event_loop = EventLoop::with_clock(state, &options, Clock::manual())
             .expect("these options are valid");
-        let ((dial, dialled), for_connects) = (mpsc::channel(), selector.clone());
-        event_loop.connect_through(Box::new(move |id, address| {
-            let pipe = for_connects.add_pipe();
-            _ = dial.send((id, address.clone(), Arc::clone(&pipe)));
-            Transport::Memory(pipe)
-        }));
-        TestLoop { event_loop, selector, pipes: HashMap::new(), dialled }
+        event_loop.set_stand_in(Box::new(network.clone()));
+        TestLoop { event_loop, network }
     }
 
     /// Opens a channel, as if it had been accepted.
@@ -139,7 +82,7 @@ impl<S> TestLoop<S> {
         handler: H,
     ) -> ChannelId<Out<H, S>> {
         options.check().and_then(|()| self.event_loop.check_open()).expect("cannot open a channel");
-        let pipe = self.selector.add_pipe();
+        let pipe = Arc::new(Mutex::new(MemoryPipe::new()));
         let transport = Transport::Memory(Arc::clone(&pipe));
         let id = self.event_loop.open_channel(
             transport,
@@ -149,7 +92,7 @@ impl<S> TestLoop<S> {
             codec,
             handler,
         );
-        self.pipes.insert(id.key, pipe);
+        self.network.add(id.untyped(), &pipe);
         self.run();
         id
     }
@@ -157,14 +100,12 @@ impl<S> TestLoop<S> {
     /// Returns the oldest channel that code on the loop has connected, with the address that it asked
     /// for, so that the test can play the upstream. Every connect succeeds at once.
     pub fn accept(&mut self) -> Option<(ChannelId, Address)> {
-        let (id, address, pipe) = self.dialled.try_recv().ok()?;
-        self.pipes.insert(id.key, pipe);
-        Some((id, address))
+        self.network.next_dialled()
     }
 
     #[track_caller]
-    fn pipe<M: ?Sized>(&self, id: ChannelId<M>) -> &Pipe {
-        self.pipes.get(&id.key).expect("this TestLoop did not open or accept that channel")
+    fn pipe<M: ?Sized>(&self, id: ChannelId<M>) -> Pipe {
+        self.network.pipe(id.untyped()).expect("that id is not of a channel of this TestLoop")
     }
 
     #[track_caller]
@@ -173,7 +114,7 @@ impl<S> TestLoop<S> {
         id: ChannelId<M>,
         act: impl FnOnce(&mut MemoryPipe) -> R,
     ) -> R {
-        let result = act(&mut lock(self.pipe(id)));
+        let result = act(&mut lock(&self.pipe(id)));
         self.run();
         result
     }
@@ -181,16 +122,16 @@ impl<S> TestLoop<S> {
     /// Sends bytes to the channel.
     #[track_caller]
     pub fn feed<M: ?Sized>(&mut self, id: ChannelId<M>, bytes: &[u8]) {
-        self.as_peer(id, |pipe| pipe.input.extend(bytes));
+        self.as_peer(id, |pipe| pipe.input.extend(if pipe.is_reset { &[] } else { bytes }));
     }
 
     /// Ends the channel's input.
     #[track_caller]
     pub fn end_input<M: ?Sized>(&mut self, id: ChannelId<M>) {
-        self.as_peer(id, |pipe| pipe.input_ended = true);
+        self.as_peer(id, |pipe| pipe.input_ended |= !pipe.is_reset);
     }
 
-    /// Resets the connection.
+    /// Resets the connection. What was fed before is still delivered, and what is fed after is lost.
     #[track_caller]
     pub fn reset<M: ?Sized>(&mut self, id: ChannelId<M>) {
         self.as_peer(id, |pipe| pipe.is_reset = true);
@@ -212,7 +153,13 @@ impl<S> TestLoop<S> {
     /// Returns whether the channel has ended its output, by a half-close or any kind of close.
     #[track_caller]
     pub fn has_output_ended<M: ?Sized>(&self, id: ChannelId<M>) -> bool {
-        lock(self.pipe(id)).output_ended
+        lock(&self.pipe(id)).output_ended
+    }
+
+    /// Returns whether the channel has ended its output with a reset, and not cleanly.
+    #[track_caller]
+    pub fn was_reset<M: ?Sized>(&self, id: ChannelId<M>) -> bool {
+        lock(&self.pipe(id)).was_reset
     }
 
     /// Moves the clock on, stopping at each timer on the way.
@@ -251,7 +198,7 @@ impl<S> TestLoop<S> {
                 Err(error) => panic!("code on the TestLoop {error}"),
             }
             let is_due = self.event_loop.next_deadline() <= self.event_loop.clock().now();
-            if is_due || self.event_loop.has_work() || self.selector.has_ready() {
+            if is_due || self.event_loop.has_work() || self.network.has_ready() {
                 turns += 1;
             } else if self.event_loop.has_offloads() {
                 std::thread::sleep(Duration::from_micros(50));
@@ -265,6 +212,8 @@ impl<S> TestLoop<S> {
 
 impl<S> fmt::Debug for TestLoop<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("TestLoop").field("channels", &self.pipes.len()).finish_non_exhaustive()
+        f.debug_struct("TestLoop")
+            .field("loop", self.event_loop.loop_handle())
+            .finish_non_exhaustive()
     }
 }

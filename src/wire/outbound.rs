@@ -338,7 +338,7 @@ impl Outbound {
                 match result {
                     Ok(0) => Err(file_too_short()),
                     Ok(count) => {
-                        self.advance_file(count as u64);
+                        self.advance_file(transport.confirm_zero_copy(count, offered)? as u64);
                         Ok((count, count < offered))
                     }
                     Err(error) if error.kind() == io::ErrorKind::Unsupported => {

@@ -26,6 +26,8 @@ pub struct Output<'a> {
     spares: &'a mut Spares<Outbound>,
     /// Where a large write may go at once, if nothing is queued ahead of it.
     direct: Option<&'a Transport>,
+    /// What has left cannot be taken back, so only a writer that will not fail may send at once.
+    allows_direct_send: bool,
     /// Whether other writes are likely to follow in this turn.
     pub(crate) expects_more: bool,
     /// What came of a direct send: the bytes sent and whether the socket is now full, or its failure.
@@ -39,12 +41,30 @@ impl<'a> Output<'a> {
         spares: &'a mut Spares<Outbound>,
         direct: Option<&'a Transport>,
     ) -> Output<'a> {
-        Output { queue, spares, direct, expects_more: false, sent_directly: None }
+        Output {
+            queue,
+            spares,
+            direct,
+            allows_direct_send: false,
+            expects_more: false,
+            sent_directly: None,
+        }
     }
 
     #[inline]
     pub(crate) fn finish(self) -> Option<io::Result<(usize, bool)>> {
         self.sent_directly
+    }
+
+    #[inline]
+    pub(crate) fn allow_direct_send(&mut self) {
+        self.allows_direct_send = true;
+    }
+
+    /// The memory in the queue.
+    #[inline]
+    pub(crate) fn queued(&self) -> usize {
+        self.queue.as_ref().map_or(0, |queue| queue.memory())
     }
 
     #[inline]
@@ -58,8 +78,9 @@ impl<'a> Output<'a> {
         self.put_all([bytes]);
     }
 
-    /// Appends several pieces, such as a header and a body. If they are large they can leave in one
-    /// send without being copied, which separate calls to [`put`](Self::put) would prevent.
+    /// Appends several pieces, such as a header and a body. If they are large, and the codec
+    /// [allows it](crate::Codec::FAILS_ONLY_BEFORE_PUT), they can leave in one send without being
+    /// copied, which separate calls to [`put`](Self::put) would prevent.
     #[inline(always)]
     pub fn put_all<const N: usize>(&mut self, parts: [&[u8]; N]) {
         let len = parts.iter().map(|part| part.len()).sum();
@@ -85,7 +106,8 @@ impl<'a> Output<'a> {
 
     #[inline(always)]
     fn send_directly<const N: usize>(&mut self, parts: [&[u8]; N], len: usize) -> usize {
-        let may = N <= 16
+        let may = self.allows_direct_send
+            && N <= 16
             && (len >= SHORTEST_UNGATHERED || !self.expects_more)
             && len <= MAX_TRANSFER_BYTES
             && self.queue.as_ref().is_none_or(|q| q.is_empty());

@@ -98,8 +98,7 @@ impl Transport {
 
     pub(crate) fn end_output(&self) -> io::Result<()> {
         if let Transport::Memory(pipe) = self {
-            lock(pipe).output_ended = true;
-            return Ok(());
+            return lock(pipe).end_output();
         }
         // After a reset this fails only with "not connected", which hides the cause.
         self.socket()?.shutdown(Shutdown::Write).or_else(|error| self.check().and(Err(error)))
@@ -118,15 +117,62 @@ impl Transport {
         self.socket().ok().and_then(socket::unacknowledged_bytes).unwrap_or(0)
     }
 
-    /// Whether a close now could cost the peer bytes that were sent. A Unix peer holds them already.
-    pub(crate) fn has_bytes_in_flight(&self) -> bool {
-        // Linux counts the FIN as one.
-        self.ip_socket().is_some() && self.unacknowledged_bytes() > 1
+    /// How many of the bytes sent a reset now could cost the peer. A Unix peer holds them already.
+    pub(crate) fn bytes_in_flight(&self) -> usize {
+        self.ip_socket().and_then(socket::unacknowledged_bytes).unwrap_or(0)
+    }
+
+    pub(crate) fn unread_bytes(&self) -> usize {
+        match self {
+            Transport::Socket(socket, _) => socket::unread_bytes(socket),
+            Transport::Memory(pipe) => lock(pipe).input.len(),
+            Transport::Absent => 0,
+        }
+    }
+
+    /// Whether the selector would report it in this direction now.
+    pub(crate) fn is_ready(&self, direction: Interest) -> bool {
+        match self {
+            Transport::Socket(socket, _) => socket::is_ready(socket, direction),
+            Transport::Memory(pipe) => !lock(pipe).ready_for(direction).is_empty(),
+            Transport::Absent => false,
+        }
+    }
+
+    /// Whether the failure `error` is known to have cost bytes that the kernel had taken. The last
+    /// `goodbye` of them, on a channel with layers, do not count.
+    ///
+    /// What was sent and not acknowledged does not count either. A peer that reads all and then resets
+    /// seldom acknowledges first.
+    pub(crate) fn has_lost_output(&self, error: &io::Error, goodbye: Option<usize>) -> bool {
+        let is_reset = error.kind() == io::ErrorKind::ConnectionReset;
+        match self {
+            _ if !is_reset && error.kind() != io::ErrorKind::BrokenPipe => true,
+            // It says "reset" when the peer has closed with input unread.
+            Transport::Socket(_, Family::Unix) => is_reset && goodbye.is_none(),
+            Transport::Socket(socket, _) => {
+                socket::unsent_bytes(socket).is_some_and(|unsent| unsent > goodbye.unwrap_or(0) + 1)
+            }
+            _ => false,
+        }
+    }
+
+    /// Passes on the count from a `sendfile` or a `splice`. One that stops short may have met a reset
+    /// and used its error up, after which the end of the input would look clean.
+    pub(crate) fn confirm_zero_copy(&self, sent: usize, offered: usize) -> io::Result<usize> {
+        if sent < offered && self.ip_socket().is_some_and(|socket| socket.peer_addr().is_err()) {
+            self.check()?;
+            return Err(io::ErrorKind::ConnectionReset.into());
+        }
+        Ok(sent)
     }
 
     /// Makes the coming close a reset, so that the peer cannot take cut-off data for whole.
     pub(crate) fn reset_on_close(&self) {
-        if let Some(socket) = self.ip_socket() {
+        if let Transport::Memory(pipe) = self {
+            let mut pipe = lock(pipe);
+            pipe.was_reset = !pipe.output_ended;
+        } else if let Some(socket) = self.ip_socket() {
             // It fails only on a connection that is dead already.
             _ = socket.set_linger(Some(Duration::ZERO));
         }

@@ -68,8 +68,13 @@ impl Registration {
             Some(_) if self.awaits_hang_up => [Mode::Edge; 2],
             // Only a filter can report a reset. An edge filter does so without repeating.
             Some(interest) if interest.is_empty() => [Mode::Edge, Mode::Absent],
-            Some(interest) => [Interest::READ, Interest::WRITE]
-                .map(|direction| if interest.contains(direction) { mode } else { Mode::Absent }),
+            Some(interest) => {
+                let wanted =
+                    |direction| if interest.contains(direction) { mode } else { Mode::Absent };
+                let reads =
+                    if self.watches_input_end() { Mode::Edge } else { wanted(Interest::READ) };
+                [reads, wanted(Interest::WRITE)]
+            }
         }
     }
 
@@ -118,11 +123,20 @@ impl Registration {
         self.interest.is_some_and(|interest| interest.is_empty())
     }
 
+    fn watches_input_end(&self) -> bool {
+        self.interest
+            .is_some_and(|it| it.contains(Interest::INPUT_END) && !it.contains(Interest::READ))
+    }
+
     /// What an event means for this descriptor: nothing, if it was not asked for.
     pub(super) fn readiness(&self, event: &Kevent) -> Ready {
         let writes = event.filter() == Filter::Write;
         let mut ready = Ready::empty();
-        ready.set(if writes { Ready::WRITE } else { Ready::READ }, !self.is_paused());
+        if !writes && self.watches_input_end() {
+            ready.set(Ready::BREAK, event.flags().contains(Flags::EOF));
+        } else if !self.is_paused() {
+            ready = if writes { Ready::WRITE } else { Ready::READ };
+        }
         ready.set(Ready::ERROR, event.has_socket_error());
         // On the read filter `EV_EOF` only ends the input, and the read will find that.
         ready.set(Ready::HANG_UP, writes && event.flags().contains(Flags::EOF));

@@ -5,9 +5,9 @@ use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::{fmt, io};
 
-use super::endpoint::{Endpoint, Stage};
+use super::endpoint::{Endpoint, Fate};
 use super::{DatagramOptions, DatagramPeer, Packet};
-use crate::channel::Channels;
+use crate::channel::phase::{Drain, Phase};
 use crate::current::LoopId;
 use crate::error::{Describe, Error, invalid};
 use crate::event_loop::Context;
@@ -71,8 +71,8 @@ pub trait DatagramHandler<S: 'static = ()>: 'static {
         log::debug!("datagram socket: {error}");
     }
 
-    /// The loop is shutting down. By default this closes the socket. An error goes to
-    /// [`on_error`](Self::on_error).
+    /// The loop is shutting down, and the datagrams that had arrived have been delivered. By default
+    /// this closes the socket. An error goes to [`on_error`](Self::on_error).
     fn on_drain(&mut self, socket: &mut DatagramSocket<'_, S>, state: &mut S) -> io::Result<()> {
         socket.close();
         Ok(())
@@ -160,10 +160,10 @@ impl<S> Context<S> {
         self.check_open()?;
         let endpoint =
             Endpoint::new(socket, file, *options, Box::new(handler), std::any::type_name::<H>())?;
-        let is_late = !self.is_serving();
+        let drain = if self.is_serving() { Drain::NotBegun } else { Drain::Reading };
         let (channels, selector) = self.channels_and_selector();
         let key = channels.datagrams.insert(endpoint, selector)?;
-        channels.datagrams.change(key, |e| (e.owes_open, e.owes_drain) = (true, is_late));
+        channels.datagrams.change(key, |endpoint| endpoint.drain = drain);
         Ok(DatagramId { owner: self.loop_id(), key })
     }
 
@@ -175,7 +175,7 @@ impl<S> Context<S> {
     pub fn datagram(&mut self, id: DatagramId) -> io::Result<DatagramSocket<'_, S>> {
         self.check_owner(id.owner)?;
         match self.channels().datagrams.endpoints.get(id.key) {
-            Some(endpoint) if !matches!(endpoint.stage, Stage::Ended(_)) => {
+            Some(endpoint) if endpoint.phase() != Phase::Ended => {
                 Ok(DatagramSocket { cx: self, key: id.key })
             }
             _ => Err(Error::Closed.into()),
@@ -191,7 +191,7 @@ pub struct DatagramSocket<'a, S: 'static = ()> {
 
 impl<S> DatagramSocket<'_, S> {
     fn endpoint(&self) -> &Endpoint<S> {
-        let channels = self.cx.upper().get::<Channels<S>>();
+        let channels = self.cx.existing_channels();
         let endpoint = channels.and_then(|channels| channels.datagrams.endpoints.get(self.key));
         endpoint.expect("a lent socket is in its loop's table")
     }
@@ -215,13 +215,19 @@ impl<S> DatagramSocket<'_, S> {
         if to.address.socket_addr().is_none() {
             to.address.to_raw().describe(format_args!("send a datagram to {to}"))?;
         }
-        self.cx.channels().datagrams.send(self.key, data, Some(to))
+        self.queue(data, Some(to))
     }
 
     /// Like [`send_to`](Self::send_to), to the peer given to [`set_peer`](Self::set_peer).
     #[inline]
     pub fn send(&mut self, data: &[u8]) -> io::Result<()> {
-        self.cx.channels().datagrams.send(self.key, data, None)
+        self.queue(data, None)
+    }
+
+    #[inline]
+    fn queue(&mut self, data: &[u8], to: Option<DatagramPeer>) -> io::Result<()> {
+        let channels = self.cx.channels();
+        channels.datagrams.send(self.key, data, to, channels.budget)
     }
 
     /// Connects the socket to one peer: only its datagrams arrive, and its refusals reach `on_error`.
@@ -279,21 +285,13 @@ impl<S> DatagramSocket<'_, S> {
     /// Delivers nothing more, sends what is queued, and closes. If any of that cannot be sent,
     /// `on_close` is told why.
     pub fn close(&mut self) {
-        self.finish(false);
+        self.cx.channels().datagrams.change(self.key, |endpoint| endpoint.end(Fate::Close));
     }
 
     /// Like [`close`](Self::close), but gives the socket back, in [`CloseReason::Detached`]. The
     /// rest of a batch that has already been received is still delivered.
     pub fn detach(&mut self) {
-        self.finish(true);
-    }
-
-    fn finish(&mut self, detaches: bool) {
-        self.cx.channels().datagrams.change(self.key, |endpoint| {
-            if matches!(endpoint.stage, Stage::Open) {
-                endpoint.stage = Stage::Flushing { detaches };
-            }
-        });
+        self.cx.channels().datagrams.change(self.key, |endpoint| endpoint.end(Fate::Detach));
     }
 
     /// Closes at once, dropping what is queued.

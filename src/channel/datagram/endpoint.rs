@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use super::queue::SendQueue;
 use super::{DatagramHandler, DatagramOptions, DatagramPeer};
-use crate::channel::deadlines::RETRY_DELAY;
+use crate::channel::budget::{Budget, Charge, Load};
+use crate::channel::dirty::DirtyMark;
+use crate::channel::phase::{Awaits, Drain, Phase, RETRY_DELAY};
 use crate::error::{Describe, Error, invalid};
 use crate::event_loop::{Time, TimerId};
 use crate::pipeline::CloseReason;
@@ -19,19 +21,12 @@ const EAGER_FLUSH_BYTES: usize = 256 * 1024;
 /// How long a datagram that the kernel will not take may hold up those behind it.
 const LONGEST_HOLD_UP: Duration = Duration::from_secs(5);
 
-pub(super) enum Stage {
-    Open,
-    Flushing { detaches: bool },
-    Ended(CloseReason),
-}
-
-/// When the queue is next flushed.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Gate {
-    Now,
-    WhenWritable,
-    /// The socket polls as writable and still takes nothing, as one does whose Unix peer is full.
-    OnTimer,
+/// What becomes of the socket at its end.
+pub(super) enum Fate {
+    /// It is closed. That is a failure if a queued datagram is lost meanwhile.
+    Close,
+    Detach,
+    Cut(CloseReason),
 }
 
 pub(super) struct Endpoint<S: 'static> {
@@ -44,17 +39,19 @@ pub(super) struct Endpoint<S: 'static> {
     longest_send: usize,
     pub(super) is_wildcard: bool,
     pub(super) queue: SendQueue,
-    pub(super) gate: Gate,
+    pub(super) awaits: Awaits,
     /// Since when the first datagram has been refused.
     stuck_since: Option<Time>,
-    /// Reopens the gate, if nothing else does first.
+    /// Tries the queue again, if nothing else does first.
     pub(super) retry: Option<TimerId>,
-    pub(super) stage: Stage,
+    phase: Phase,
+    pub(super) fate: Fate,
+    pub(super) drain: Drain,
     pub(super) registered: Interest,
     pub(super) is_paused: bool,
-    pub(super) is_dirty: bool,
     pub(super) owes_open: bool,
-    pub(super) owes_drain: bool,
+    pub(super) dirty: DirtyMark,
+    pub(super) charge: Charge,
 }
 
 impl<S> Endpoint<S> {
@@ -81,30 +78,49 @@ impl<S> Endpoint<S> {
             handler_name,
             options,
             longest_send,
-            gate: Gate::Now,
+            awaits: Awaits::Nothing,
             stuck_since: None,
             retry: None,
-            stage: Stage::Open,
+            phase: Phase::Open,
+            fate: Fate::Close,
+            drain: Drain::NotBegun,
             registered: Interest::READ,
             is_paused: false,
-            is_dirty: false,
-            owes_open: false,
-            owes_drain: false,
+            owes_open: true,
+            dirty: DirtyMark::default(),
+            charge: Charge::default(),
         })
     }
 
+    pub(super) fn phase(&self) -> Phase {
+        self.phase
+    }
+
     pub(super) fn is_open(&self) -> bool {
-        matches!(self.stage, Stage::Open)
+        self.phase == Phase::Open
+    }
+
+    /// An earlier end stands, unless this one is more abrupt.
+    pub(super) fn end(&mut self, fate: Fate) {
+        let phase = if matches!(fate, Fate::Cut(_)) { Phase::Ended } else { Phase::Closing };
+        if phase > self.phase {
+            (self.phase, self.fate) = (phase, fate);
+        }
     }
 
     /// Whether packets that have been received are still given to the handler. After a detach they
     /// are, since the socket's next owner cannot get them.
     pub(super) fn takes_packets(&self) -> bool {
-        matches!(self.stage, Stage::Open | Stage::Flushing { detaches: true })
+        self.is_open() || matches!(self.fate, Fate::Detach)
     }
 
     #[inline]
-    pub(super) fn send(&mut self, data: &[u8], to: Option<DatagramPeer>) -> io::Result<()> {
+    pub(super) fn send(
+        &mut self,
+        data: &[u8],
+        to: Option<DatagramPeer>,
+        budget: Budget,
+    ) -> io::Result<()> {
         let (limit, longest) = (self.options.max_output, self.longest_send);
         if !self.is_open() {
             return Err(Error::Closed.into());
@@ -115,20 +131,21 @@ impl<S> Endpoint<S> {
                 data.len()
             )));
         }
-        if self.queue.memory() >= EAGER_FLUSH_BYTES.min(limit) && self.gate == Gate::Now {
+        if self.queue.memory() >= EAGER_FLUSH_BYTES.min(limit) && self.awaits == Awaits::Nothing {
             // Whatever stops this is found again, and dealt with, at the turn's end.
             self.queue.flush(&self.socket);
         }
-        if !self.queue.is_empty() && self.queue.memory() >= limit {
-            return Err(Error::OutputFull { limit }.into());
-        }
+        let (memory, is_behind) = (self.queue.memory(), self.awaits != Awaits::Nothing);
+        // The datagram itself is left out of the cap, so one of any size can be sent.
+        let load = Load { memory, longest_write: 0, is_behind };
+        load.admit(data.len(), limit, budget.after(&self.charge, memory))?;
         self.queue.push(data, to);
         Ok(())
     }
 
-    /// Flushes if it may. If that shuts the gate, returns how long it may stay shut.
+    /// Flushes if it may. If the queue must then wait, returns for how long at most.
     pub(super) fn flush(&mut self, now: Time) -> Option<Duration> {
-        if self.gate != Gate::Now || matches!(self.stage, Stage::Ended(_)) {
+        if self.awaits != Awaits::Nothing || self.phase == Phase::Ended {
             return None;
         }
         let before = self.queue.len();
@@ -136,15 +153,15 @@ impl<S> Endpoint<S> {
         if progress == Progress::Done || self.queue.len() < before {
             self.stuck_since = None;
         }
-        self.gate = match (progress, self.stuck_since) {
+        self.awaits = match (progress, self.stuck_since) {
             (Progress::Done, _) => return None,
-            (Progress::Blocked, None) => Gate::WhenWritable,
-            _ => Gate::OnTimer,
+            (Progress::Blocked, None) => Awaits::Writable,
+            _ => Awaits::Timer,
         };
         if now.since(*self.stuck_since.get_or_insert(now)) >= LONGEST_HOLD_UP {
             self.queue.abandon_first_peer();
-            (self.stuck_since, self.gate) = (None, Gate::OnTimer);
+            (self.stuck_since, self.awaits) = (None, Awaits::Timer);
         }
-        Some(if self.gate == Gate::OnTimer { RETRY_DELAY } else { LONGEST_HOLD_UP })
+        Some(if self.awaits == Awaits::Timer { RETRY_DELAY } else { LONGEST_HOLD_UP })
     }
 }

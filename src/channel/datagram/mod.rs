@@ -7,15 +7,17 @@ mod packet;
 mod queue;
 mod turn;
 
-use std::collections::VecDeque;
 use std::io;
 use std::os::fd::AsFd;
 
 pub use self::api::{DatagramHandler, DatagramId, DatagramSocket};
-use self::endpoint::{Endpoint, Stage};
+use self::endpoint::{Endpoint, Fate};
 pub use self::options::DatagramOptions;
 pub use self::packet::{DatagramPeer, Packet};
 use super::DATAGRAM_TAG;
+use super::budget::Budget;
+use super::dirty::DirtyList;
+use super::phase::Drain;
 use crate::error::Error;
 use crate::pipeline::CloseReason;
 use crate::sys::{Selector, Trigger};
@@ -24,7 +26,7 @@ use crate::table::{Key, Table};
 /// A loop's datagram sockets.
 pub(super) struct Datagrams<S: 'static> {
     endpoints: Table<Endpoint<S>>,
-    dirty: VecDeque<Key>,
+    dirty: DirtyList,
     /// A slot for each datagram of a batch. Pages that no datagram reaches are never touched.
     buffer: Vec<u8>,
     /// Whether long datagrams have touched much of it, or a queue has grown large.
@@ -35,7 +37,7 @@ impl<S> Datagrams<S> {
     pub(super) fn new() -> Self {
         Datagrams {
             endpoints: Table::default(),
-            dirty: VecDeque::new(),
+            dirty: DirtyList::default(),
             buffer: Vec::new(),
             has_swollen: false,
         }
@@ -47,7 +49,7 @@ impl<S> Datagrams<S> {
 
     #[inline]
     pub(super) fn has_work(&self) -> bool {
-        !self.dirty.is_empty()
+        self.dirty.len() > 0
     }
 
     fn insert(&mut self, endpoint: Endpoint<S>, selector: &mut dyn Selector) -> io::Result<Key> {
@@ -67,39 +69,35 @@ impl<S> Datagrams<S> {
     #[inline]
     fn change<R>(&mut self, key: Key, change: impl FnOnce(&mut Endpoint<S>) -> R) -> Option<R> {
         let endpoint = self.endpoints.get_mut(key)?;
-        if !std::mem::replace(&mut endpoint.is_dirty, true) {
-            self.dirty.push_back(key);
-        }
+        self.dirty.add(key, &mut endpoint.dirty);
         Some(change(endpoint))
     }
 
     #[inline]
-    fn send(&mut self, key: Key, data: &[u8], to: Option<DatagramPeer>) -> io::Result<()> {
-        self.change(key, |endpoint| endpoint.send(data, to))
+    fn send(
+        &mut self,
+        key: Key,
+        data: &[u8],
+        to: Option<DatagramPeer>,
+        budget: Budget,
+    ) -> io::Result<()> {
+        self.change(key, |endpoint| endpoint.send(data, to, budget))
             .unwrap_or_else(|| Err(Error::Closed.into()))
     }
 
     /// An earlier reason stands.
     pub(super) fn end(&mut self, key: Key, reason: CloseReason) {
-        self.change(key, |endpoint| {
-            if !matches!(endpoint.stage, Stage::Ended(_)) {
-                endpoint.stage = Stage::Ended(reason);
-            }
-        });
+        self.change(key, |endpoint| endpoint.end(Fate::Cut(reason)));
     }
 
     pub(super) fn drain(&mut self) {
         for key in self.endpoints.keys() {
-            self.change(key, |endpoint| endpoint.owes_drain = true);
+            self.change(key, |endpoint| endpoint.drain = Drain::Reading);
         }
     }
 
-    /// Ends every socket, and returns how many had not ended.
-    pub(super) fn cut_all(&mut self) -> usize {
-        let count =
-            self.endpoints.iter().filter(|(_, e)| !matches!(e.stage, Stage::Ended(_))).count();
+    pub(super) fn cut_all(&mut self) {
         self.endpoints.keys().into_iter().for_each(|key| self.end(key, CloseReason::ShutDown));
-        count
     }
 
     #[inline]

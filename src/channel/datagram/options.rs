@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::channel::options::set_buffer_sizes;
+use crate::channel::socket_options::set_buffer_sizes;
 use crate::error::{Describe, invalid};
 use crate::sys::socket::{self, Socket};
 
@@ -41,7 +41,7 @@ impl DatagramOptions {
         self
     }
 
-    /// Refuses a send while this much is waiting for the kernel (default 4 MiB).
+    /// Refuses a send while more than this is waiting for the kernel (default 4 MiB).
     pub fn max_output(mut self, bytes: usize) -> Self {
         self.max_output = bytes;
         self

@@ -5,9 +5,11 @@ use std::os::fd::AsFd;
 
 use arrayvec::ArrayVec;
 
-use super::endpoint::{Endpoint, Gate, Stage};
+use super::endpoint::{Endpoint, Fate};
 use super::{DatagramHandler, DatagramPeer, DatagramSocket, Packet};
 use crate::channel::DATAGRAM_TAG;
+use crate::channel::lift::with_handler;
+use crate::channel::phase::{Awaits, Drain, Phase};
 use crate::error::describe;
 use crate::event_loop::{Context, Time};
 use crate::pipeline::CloseReason;
@@ -18,6 +20,9 @@ use crate::wire::Address;
 
 /// One socket's share of a turn.
 const PACKETS_PER_TURN: usize = 64;
+
+/// How many datagrams are delivered ahead of `on_drain`: more than a default socket buffer holds.
+const PACKETS_BEFORE_DRAIN: usize = 4096;
 
 /// What an idle socket's queue may keep.
 const KEPT_QUEUE_BYTES: usize = 128 * 1024;
@@ -43,13 +48,13 @@ impl<S> Context<S> {
         f: impl FnOnce(&mut dyn DatagramHandler<S>, &mut DatagramSocket<'_, S>),
     ) {
         let Some(endpoint) = self.endpoint(key).filter(|endpoint| may(endpoint)) else { return };
-        let (Some(mut handler), name) = (endpoint.handler.take(), endpoint.handler_name) else {
-            return;
-        };
-        let outcome = self.guard(name, |cx| f(&mut *handler, &mut DatagramSocket { cx, key }));
-        if let Some(endpoint) = self.endpoint(key) {
-            endpoint.handler = Some(handler);
-        }
+        let name = endpoint.handler_name;
+        let outcome = with_handler(
+            self,
+            |cx| cx.endpoint(key).map(|endpoint| &mut endpoint.handler),
+            |_| name,
+            |handler, cx| f(handler, &mut DatagramSocket { cx, key }),
+        );
         if let Err(panic) = outcome {
             self.channels().datagrams.end(key, CloseReason::Failed(panic));
         }
@@ -74,10 +79,14 @@ impl<S> Context<S> {
             self.flush_datagrams(key, now, true);
         }
         if ready.contains(Ready::READ) {
-            for _ in 0..PACKETS_PER_TURN / BATCH {
-                if !self.receive_packets(state, key) {
-                    break;
-                }
+            self.receive_up_to(PACKETS_PER_TURN, state, key);
+        }
+    }
+
+    fn receive_up_to(&mut self, packets: usize, state: &mut S, key: Key) {
+        for _ in 0..packets / BATCH {
+            if !self.receive_packets(state, key) {
+                break;
             }
         }
     }
@@ -126,7 +135,7 @@ impl<S> Context<S> {
     pub(super) fn flush_datagrams(&mut self, key: Key, now: Time, reopens: bool) {
         let flush = |endpoint: &mut Endpoint<S>| {
             if reopens {
-                endpoint.gate = Gate::Now;
+                endpoint.awaits = Awaits::Nothing;
             }
             (endpoint.retry.take_if(|_| reopens), endpoint.flush(now))
         };
@@ -145,9 +154,11 @@ impl<S> Context<S> {
 
     pub(in crate::channel) fn settle_datagrams(&mut self, state: &mut S) {
         for _ in 0..self.channels().datagrams.dirty.len() {
-            let Some(key) = self.channels().datagrams.dirty.pop_front() else { break };
+            let Some(key) = self.channels().datagrams.dirty.pop() else { break };
             self.open_datagram(state, key);
-            if self.endpoint(key).is_some_and(|endpoint| std::mem::take(&mut endpoint.owes_drain)) {
+            if self.endpoint(key).is_some_and(|endpoint| endpoint.drain == Drain::Reading) {
+                self.receive_up_to(PACKETS_BEFORE_DRAIN, state, key);
+                self.channels().datagrams.change(key, |endpoint| endpoint.drain = Drain::Told);
                 self.call_datagram(key, |handler, socket| {
                     if let Err(error) = handler.on_drain(socket, state) {
                         handler.on_error(socket, state, &error);
@@ -156,7 +167,7 @@ impl<S> Context<S> {
             }
             self.flush_datagrams(key, self.turn_began(), false);
             let Some(endpoint) = self.endpoint(key) else { continue };
-            endpoint.is_dirty = false;
+            endpoint.dirty.clear();
             if endpoint.is_open() {
                 // `on_error` is about to tell of it.
                 endpoint.queue.loss = None;
@@ -172,13 +183,14 @@ impl<S> Context<S> {
         let (channels, selector) = self.channels_and_selector();
         let datagrams = &mut channels.datagrams;
         let Some(endpoint) = datagrams.endpoints.get_mut(key) else { return };
+        channels.budget.charge(&mut endpoint.charge, endpoint.queue.memory());
         datagrams.has_swollen |= endpoint.queue.footprint() > KEPT_QUEUE_BYTES;
         let mut interest = Interest::empty();
         interest.set(Interest::READ, endpoint.is_open() && !endpoint.is_paused);
-        interest.set(Interest::WRITE, endpoint.gate == Gate::WhenWritable);
-        match endpoint.stage {
-            Stage::Ended(_) => self.remove_datagram(state, key),
-            Stage::Flushing { .. } if endpoint.queue.is_empty() => self.remove_datagram(state, key),
+        interest.set(Interest::WRITE, endpoint.awaits == Awaits::Writable);
+        match endpoint.phase() {
+            Phase::Ended => self.remove_datagram(state, key),
+            Phase::Closing if endpoint.queue.is_empty() => self.remove_datagram(state, key),
             _ if interest == endpoint.registered => {}
             _ => {
                 let (fd, token) = (endpoint.socket.as_fd(), key.token(DATAGRAM_TAG));
@@ -192,16 +204,18 @@ impl<S> Context<S> {
 
     fn remove_datagram(&mut self, state: &mut S, key: Key) {
         let Some(endpoint) = self.channels().datagrams.endpoints.remove(key) else { return };
-        self.channels().common.closed += 1;
-        let Endpoint { socket, file, handler, handler_name, stage, retry, queue, .. } = endpoint;
+        let Endpoint {
+            socket, file, handler, handler_name, fate, retry, queue, mut charge, ..
+        } = endpoint;
+        self.channels().budget.charge(&mut charge, 0);
         if let Some(timer) = retry {
             self.cancel_timer(timer);
         }
-        if let Err(error) = self.upper_and_selector().1.deregister(socket.as_fd()) {
+        if let Err(error) = self.channels_and_selector().1.deregister(socket.as_fd()) {
             self.distrust_selector(&error);
         }
-        let reason = match stage {
-            Stage::Flushing { detaches: true } => {
+        let reason = match fate {
+            Fate::Detach => {
                 if let Some(error) = queue.loss {
                     log::warn!("before a detach: {error}");
                 }
@@ -210,15 +224,16 @@ impl<S> Context<S> {
                 }
                 CloseReason::Detached { socket: socket.into(), unread: Vec::new() }
             }
-            stage => {
+            fate => {
                 drop((socket, file));
-                if let Stage::Ended(reason) = stage {
+                if let Fate::Cut(reason) = fate {
                     reason
                 } else {
                     queue.loss.map_or(CloseReason::Finished, CloseReason::Failed)
                 }
             }
         };
+        self.count_close(&reason);
         if let Some(mut handler) = handler {
             _ = self.guard(handler_name, |cx| handler.on_close(cx, state, reason));
             self.discard(handler);

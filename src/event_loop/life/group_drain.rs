@@ -85,8 +85,18 @@ impl<S> GroupDrain<S> {
         let woken: Vec<_> = running.iter().filter(must_wake).collect();
         drop(progress);
         if are_all_idle && woken.is_empty() {
-            self.loops().for_each(|each| _ = each.shutdown_now());
+            self.loops().for_each(|each| each.release_from_group());
         }
         woken.into_iter().for_each(|each| _ = each.post(|_, _| ()));
+    }
+}
+
+impl<S> LoopHandle<S> {
+    /// No sibling needs the loop any more. It ends at once, unless another thread has just given it
+    /// something to drain.
+    fn release_from_group(&self) {
+        if !self.end_if_unstarted() {
+            _ = self.post(|cx, _| (cx.life.group_drain, cx.life.quiet) = (None, Duration::ZERO));
+        }
     }
 }

@@ -31,16 +31,23 @@ impl<S> LoopHandle<S> {
     ) -> Promise<ShutdownReport> {
         let shared = &self.0;
         shared.life.advance(Status::ShuttingDown);
-        // The loop's own thread cannot be waiting to start, and may be what a start is waiting for.
-        if !self.in_event_loop() && shared.inbox.close_unstarted() {
-            shared.inbox.set_waker(None);
-            shared.life.terminate(ShutdownReport::default());
-        } else {
+        if !self.end_if_unstarted() {
             let deadline = shared.clock.now() + timeout;
             // A refusal means that it has shut down already.
             _ = self.post(move |cx, _| cx.announce_shutdown(quiet, deadline));
         }
         self.termination()
+    }
+
+    /// Returns whether it did.
+    pub(super) fn end_if_unstarted(&self) -> bool {
+        // The loop's own thread cannot be waiting to start, and may be what a start is waiting for.
+        let is_unstarted = !self.in_event_loop() && self.0.inbox.close_unstarted();
+        if is_unstarted {
+            self.0.inbox.set_waker(None);
+            self.0.life.terminate(ShutdownReport::default());
+        }
+        is_unstarted
     }
 
     /// Shuts down with no quiet period and no time to drain. Accepted tasks still run.

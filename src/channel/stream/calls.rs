@@ -7,11 +7,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 use std::{fmt, io};
 
-use super::deadlines::Kind;
-use super::handler::{AnyPipeline, Encode};
-use super::holds::wrong_handler;
-use super::state::{Conn, Flags, Link};
-use super::{ChannelOptions, Channels, Entry, Handler};
+use super::handler::{Encode, Handler, wrong_handler};
+use super::io::Writer;
+use super::options::ChannelOptions;
+use super::state::{Call, Deadline, Hold};
+use super::{Conn, Entry};
 use crate::current::LoopId;
 use crate::error::{Error, invalid};
 use crate::event_loop::Context;
@@ -24,7 +24,7 @@ use crate::wire::{Address, Output};
 /// A stale or foreign id gives an error; it never reaches another connection.
 pub struct ChannelId<M: ?Sized = [u8]> {
     owner: LoopId,
-    pub(crate) key: Key,
+    pub(super) key: Key,
     message: PhantomData<fn(&M)>,
 }
 
@@ -33,6 +33,15 @@ impl_id_traits!(ChannelId);
 impl<M: ?Sized> ChannelId<M> {
     pub(super) fn new(owner: LoopId, key: Key) -> ChannelId<M> {
         ChannelId { owner, key, message: PhantomData }
+    }
+
+    pub(crate) fn owner(self) -> LoopId {
+        self.owner
+    }
+
+    /// The same id, whatever its message.
+    pub(crate) fn untyped(self) -> ChannelId {
+        ChannelId::new(self.owner, self.key)
     }
 }
 
@@ -66,8 +75,8 @@ impl<S> Context<S> {
     #[inline]
     pub(super) fn live_key<M: ?Sized>(&mut self, id: ChannelId<M>) -> io::Result<Key> {
         self.check_owner(id.owner)?;
-        match self.channels().streams.get(id.key) {
-            Some(conn) if conn.stream.is_live() => Ok(id.key),
+        match self.streams().table.get(id.key) {
+            Some(conn) if conn.stream.state.life.is_live() => Ok(id.key),
             _ => Err(Error::Closed.into()),
         }
     }
@@ -101,10 +110,13 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
     #[inline]
     pub(super) fn conn(&self) -> &Conn<S> {
         self.cx
-            .upper()
-            .get::<Channels<S>>()
-            .and_then(|c| c.streams.get(self.key))
+            .existing_channels()
+            .and_then(|it| it.streams.table.get(self.key))
             .expect(STILL_THERE)
+    }
+
+    pub(super) fn encoder(&self) -> Encode<M> {
+        self.encode
     }
 
     /// Returns the id by which any code on this loop can reach the channel.
@@ -123,7 +135,9 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
     #[inline]
     pub fn write(&mut self, message: &M) -> io::Result<()> {
         let encode = self.encode;
-        self.cx.write_to(self.key, |pipeline, output| encode(pipeline, message, output))
+        self.cx.write_to(self.key, Writer::Handler, |pipeline, output| {
+            encode(pipeline, message, output)
+        })
     }
 
     /// [`write`](Self::write) for broadcasts: a reader that is too slow for the
@@ -137,8 +151,8 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
     pub fn write_or_abort(&mut self, message: &M) -> io::Result<bool> {
         let Err(error) = self.write(message) else { return Ok(true) };
         match Error::of(&error) {
-            Some(Error::OutputFull { .. }) => self.own().fail(error),
-            _ if self.conn().stream.takes_writes() => return Err(error),
+            Some(Error::OutputFull { .. }) => self.own().cut(CloseReason::Failed(error)),
+            _ if self.conn().stream.state.takes_writes() => return Err(error),
             _ => {}
         }
         Ok(false)
@@ -162,7 +176,7 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
         &mut self,
         put: impl FnOnce(&mut Output<'_>) -> io::Result<()>,
     ) -> io::Result<()> {
-        self.cx.write_to(self.key, |_, output| put(output))
+        self.cx.write_to(self.key, Writer::Handler, |_, output| put(output))
     }
 
     /// Gives the kernel what it will take of the output now, and not at the end of the turn.
@@ -172,10 +186,8 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
     /// The channel has closed, or fails in this.
     pub fn flush(&mut self) -> io::Result<()> {
         let mut entry = self.own();
-        match entry.conn.stream.is_live() && !entry.has(Flags::PEER_GONE) {
-            true => entry.transmit(),
-            false => Err(Error::Closed.into()),
-        }
+        entry.state().permits(Call::Flush)?;
+        entry.transmit()
     }
 
     /// [`write`](Self::write), then [`flush`](Self::flush).
@@ -197,8 +209,8 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
     /// [`on_writability`](Handler::on_writability).
     #[inline]
     pub fn is_writable(&self) -> bool {
-        let stream = &self.conn().stream;
-        stream.takes_writes() && !stream.flags.contains(Flags::UNWRITABLE)
+        let state = &self.conn().stream.state;
+        state.takes_writes() && state.outflow.is_writable()
     }
 
     /// Returns about how many bytes have been written and have not reached the kernel.
@@ -206,30 +218,8 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
         self.conn().backlog()
     }
 
-    /// Delivers no more messages, not even those already read, until [`resume`](Self::resume).
-    pub fn pause(&mut self) {
-        self.own().set(Flags::PAUSED, true);
-    }
-
-    /// Like [`pause`](Self::pause), for a request whose reply comes from elsewhere, such as an
-    /// upstream. Write the reply and then [`resume`](Self::resume), and replies keep their order.
-    ///
-    /// [`on_drain`](Handler::on_drain) waits too, so a shutdown answers every request that was read.
-    pub fn pause_for_reply(&mut self) {
-        self.own().set(Flags::PAUSED | Flags::OWES_REPLY, true);
-    }
-
-    /// Undoes either kind of pause.
-    pub fn resume(&mut self) {
-        let mut entry = self.own();
-        if entry.has(Flags::OWES_REPLY) {
-            entry.pause_if_replies_are_full();
-        }
-        entry.set(Flags::PAUSED | Flags::OWES_REPLY, false);
-    }
-
     /// Sends what is queued and then the end of the output. Reading goes on, and the channel closes
-    /// when the input has ended too.
+    /// when the input has ended too. The end waits for a handshake that is under way.
     pub fn shutdown_output(&mut self) {
         self.cx.end_output(self.key);
     }
@@ -237,7 +227,7 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
     /// Closes gracefully: delivers no more messages, sends what is queued, and waits for the peer to
     /// take it, for as long as the peer [makes progress](ChannelOptions::linger).
     pub fn close(&mut self) {
-        self.cx.close_channel(self.key, None);
+        self.cx.close_channel(self.key);
     }
 
     /// Closes at once: queued output is dropped, and a TCP peer sees a reset.
@@ -249,18 +239,18 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
     ///
     /// # Errors
     ///
-    /// The channel is closed or connecting, or has layers.
+    /// The channel is closed, connecting or relayed, or has layers.
     pub fn detach(&mut self) -> io::Result<()> {
         let conn = self.conn();
-        if conn.stream.link == Link::Connecting || conn.layers().is_some() {
-            return Err(invalid("a channel that is connecting or has layers cannot be detached"));
+        conn.stream.state.permits(Call::Detach)?;
+        if conn.layers().is_some() {
+            return Err(invalid("a channel that has layers cannot be detached"));
         }
         conn.stream.transport.socket()?;
-        if !conn.stream.takes_writes() {
-            return Err(Error::Closed.into());
-        }
-        self.shutdown_output();
-        self.own().set(Flags::DETACHING, true);
+        self.cx.seal_mailbox(self.key);
+        // A write that a handle had accepted may have failed it.
+        self.conn().stream.state.permits(Call::Detach)?;
+        self.own().change().detach();
         Ok(())
     }
 
@@ -270,19 +260,21 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
     #[inline]
     pub fn set_timer(&mut self, delay: Duration) {
         let mut entry = self.own();
-        entry.take_due_timer();
-        entry.set_deadline_in(Kind::User, delay);
+        entry.deadlines().take_due_timer();
+        entry.set_deadline_in(Deadline::User, delay);
     }
 
     /// Undoes [`set_timer`](Self::set_timer). Returns whether the timer was pending.
     pub fn clear_timer(&mut self) -> bool {
         let mut entry = self.own();
-        entry.take_due_timer() | entry.clear_deadline(Kind::User)
+        entry.deadlines().take_due_timer() | entry.clear_deadline(Deadline::User)
     }
 
     /// Gives `event` to the handler's [`on_user_event`](Handler::on_user_event), after this callback
     /// and before the next batch of messages. The rest of a batch that is being delivered
     /// comes first, unless the channel is [paused](Self::pause).
+    ///
+    /// Such an event cannot leave its thread, so a [move](Self::move_to) waits for it.
     pub fn notify(&mut self, event: impl Any) {
         self.own().notify(Event::User(Box::new(event)));
     }
@@ -301,12 +293,16 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
     pub fn set_options(&mut self, options: ChannelOptions) -> io::Result<()> {
         options.check()?;
         let mut entry = self.own();
-        entry.conn.stream.options = options;
-        entry.restart(Kind::Read);
-        entry.restart(Kind::Idle);
-        let still_pauses =
-            entry.has(Flags::REPLIES_FULL) && entry.conn.stream.pauses_on_full_replies();
-        entry.set(Flags::REPLIES_FULL, still_pauses);
+        let before = std::mem::replace(&mut entry.conn.stream.options, options);
+        entry.restart(Deadline::Read);
+        entry.restart(Deadline::Idle);
+        entry.clear_deadline(Deadline::Write);
+        if before.0.max_frame != entry.conn.stream.options.0.max_frame {
+            // A batch that is being decoded has the old limit.
+            entry.set_hold(Hold::Reroute, true);
+        }
+        let was_held = entry.state().inflow.is_held_by(Hold::OwnOutput);
+        entry.set_hold(Hold::OwnOutput, was_held && entry.pauses_on_full_replies());
         Ok(())
     }
 
@@ -317,11 +313,10 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
     ///
     /// The channel takes no writes; or the layer cannot start, which fails the channel.
     pub fn add_layer(&mut self, layer: impl Layer) -> io::Result<()> {
+        self.cx.empty_mailbox(self.key);
         let mut entry = self.own();
-        match entry.conn.stream.takes_writes() {
-            true => entry.add_layer(Box::new(layer)),
-            false => Err(Error::Closed.into()),
-        }
+        entry.state().permits(Call::AddLayer)?;
+        entry.add_layer(Box::new(layer))
     }
 
     /// Returns the topmost layer of type `L`.
@@ -345,17 +340,6 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
         handler.downcast_mut().ok_or_else(wrong_handler::<H>)
     }
 
-    /// Replaces the codec and the handler at the end of the turn, as for HTTP turning into WebSocket.
-    ///
-    /// Until then no message is delivered, and writes use the old codec. The new handler then gets
-    /// `on_open`, the bytes that were not yet decoded, and in the end `on_close`; the old one is just
-    /// dropped. Ids and handles go on working if the outbound message's type is the same.
-    pub fn upgrade<H: Handler<S>>(&mut self, codec: H::Codec, handler: H) {
-        let mut entry = self.own();
-        entry.set(Flags::RESHAPING, true);
-        entry.conn.extras().upgrade = Some((AnyPipeline::new(codec), Box::new(handler)));
-    }
-
     /// Returns the peer's address; while connecting, the address that was asked for.
     pub fn peer_address(&self) -> &Address {
         &self.conn().stream.peer
@@ -366,8 +350,8 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
         Ok(Address::from_raw(&self.conn().stream.transport.socket()?.local_addr()?))
     }
 
-    /// Lends the socket, for options that [`ChannelOptions`] does not have. Do not read from it, or
-    /// change how it is read: for the kernel's TLS, [`detach`](Self::detach) it and register it again.
+    /// Lends the socket, for options that [`ChannelOptions`] does not have. Do not read from it, take its
+    /// pending error, or change how it is read: for the kernel's TLS, [`detach`](Self::detach) it and register it again.
     ///
     /// # Errors
     ///

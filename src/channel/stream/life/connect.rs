@@ -2,19 +2,21 @@
 
 use std::io;
 
-use super::deadlines::{Kind, RETRY_DELAY};
-use super::state::{Flags, Link, Stream};
-use super::{ChannelId, ChannelOptions, Handler, Out};
+use crate::channel::phase::RETRY_DELAY;
+use crate::channel::stream::calls::ChannelId;
+use crate::channel::stream::handler::{Handler, Out};
+use crate::channel::stream::options::ChannelOptions;
+use crate::channel::stream::state::{Deadline, Origin, Setup};
+use crate::channel::stream::{Entry, Stream};
 use crate::error::describe;
 use crate::event_loop::{Context, Time};
+use crate::pipeline::CloseReason;
 use crate::sys::socket::{self, ConnectStart, Type};
 use crate::table::Key;
 use crate::wire::{Address, Family, Transport};
 
-pub(super) type StandIn = dyn FnMut(ChannelId, &Address) -> Transport;
-
 /// A connect that is under way.
-pub(super) struct Dial {
+pub(crate) struct Dial {
     /// What is still to be tried, last first. The last is being tried.
     addresses: Vec<Address>,
     deadline: Time,
@@ -35,7 +37,7 @@ impl<S> Context<S> {
         codec: H::Codec,
         handler: H,
     ) -> io::Result<ChannelId<Out<H, S>>> {
-        let options = self.channels().default_options.clone();
+        let options = self.streams().default_options.clone();
         self.connect_with(address, &options, codec, handler)
     }
 
@@ -49,16 +51,17 @@ impl<S> Context<S> {
     ) -> io::Result<ChannelId<Out<H, S>>> {
         self.check_open().and_then(|()| options.check())?;
         let (address, deadline) = (address.into(), self.clock().now() + options.0.connect_timeout);
-        let mut stream = Stream::new(Transport::Absent, address.clone(), options.clone());
-        stream.flags.insert(Flags::DIALLED);
-        let id = ChannelId::new(self.loop_id(), self.channels().streams.next_key());
-        if let Some(stand_in) = &mut self.channels().stand_in {
-            stream.transport = stand_in(id, &address);
+        let mut stream =
+            Stream::new(Origin::Dialled, Transport::Absent, address.clone(), options.clone());
+        let id = ChannelId::new(self.loop_id(), self.streams().table.next_key());
+        if let Some(stand_in) = &mut self.streams().stand_in {
+            stream.transport = stand_in.connect(id, &address);
             return Ok(self.open_stream(stream, codec, handler));
         }
         let mut entry = self.add_channel(stream, codec, handler);
-        entry.set_deadline(Kind::Connect, deadline);
+        entry.set_deadline(Deadline::Connect, deadline);
         let key = entry.key;
+        self.drain_if_late(key);
         if !address.is_host() {
             self.dial(key, Ok(vec![address]), deadline);
         } else if let Err(error) = self.offload(
@@ -70,13 +73,8 @@ impl<S> Context<S> {
         Ok(ChannelId::new(self.loop_id(), key))
     }
 
-    /// Has every later connect succeed at once, with the transport that `stand_in` gives.
-    pub(crate) fn connect_through(&mut self, stand_in: Box<StandIn>) {
-        self.channels().stand_in = Some(stand_in);
-    }
-
     fn dial(&mut self, key: Key, found: io::Result<Vec<Address>>, deadline: Time) {
-        let Some(entry) = self.entry(key).filter(|e| e.conn.stream.link == Link::Connecting) else {
+        let Some(entry) = self.entry(key).filter(Entry::is_connecting) else {
             return;
         };
         match found {
@@ -94,7 +92,7 @@ impl<S> Context<S> {
         let now = entry.common.clock.now();
         if let Some(dial) = &entry.conn.extras().dial {
             let share = dial.deadline.since(now) / dial.addresses.len() as u32;
-            entry.set_deadline(Kind::Connect, now + share);
+            entry.set_deadline(Deadline::Connect, now + share);
             self.attempt_connect(key);
         }
     }
@@ -109,25 +107,29 @@ impl<S> Context<S> {
                 entry.conn.stream.transport = transport;
                 entry.mark_dirty();
             }
-            Ok(None) => entry.set_deadline_in(Kind::Retry, RETRY_DELAY),
+            Ok(None) => entry.set_deadline_in(Deadline::Retry, RETRY_DELAY),
             Err(error) => self.abandon_attempt(key, error),
         }
     }
 
     /// The connecting socket is ready.
-    pub(super) fn continue_connect(&mut self, key: Key) {
-        let Some(mut entry) = self.entry(key) else { return };
-        match entry.conn.stream.transport.socket().and_then(socket::connect_result) {
-            Ok(false) => {}
-            Ok(true) => {
-                let dial = entry.conn.extras().dial.take();
-                if let Some(address) = dial.and_then(|mut dial| dial.addresses.pop()) {
-                    entry.conn.stream.peer = address;
-                }
-                entry.clear_deadline(Kind::Connect);
-                entry.come_up();
-            }
-            Err(error) => self.abandon_attempt(key, error),
+    pub(crate) fn continue_connect(&mut self, key: Key) {
+        let Some(mut entry) = self.entry(key).filter(Entry::is_connecting) else { return };
+        let reset = match entry.conn.stream.transport.socket().and_then(socket::connect_result) {
+            Ok(false) => return,
+            Ok(true) => None,
+            // It did connect, and the peer may have said why it left.
+            Err(error) if socket::was_connected(&error) => Some(error),
+            Err(error) => return self.abandon_attempt(key, error),
+        };
+        let dial = entry.conn.extras().dial.take();
+        if let Some(address) = dial.and_then(|mut dial| dial.addresses.pop()) {
+            entry.conn.stream.peer = address;
+        }
+        entry.clear_deadline(Deadline::Connect);
+        entry.come_up();
+        if let Some(error) = reset {
+            entry.break_output("connection with", error);
         }
     }
 
@@ -136,7 +138,7 @@ impl<S> Context<S> {
         self.unwatch_channel(key, true);
         let Some(mut entry) = self.entry(key) else { return };
         entry.conn.stream.transport = Transport::Absent;
-        entry.clear_deadline(Kind::Retry);
+        entry.clear_deadline(Deadline::Retry);
         let is_host = entry.conn.stream.peer.is_host();
         if let Some(dial) = &mut entry.conn.extras().dial
             && let Some(tried) = dial.addresses.pop()
@@ -147,7 +149,14 @@ impl<S> Context<S> {
             }
             error = if is_host { describe(tried, error) } else { error };
         }
-        entry.fail(describe(format_args!("connect to {}", entry.conn.stream.peer), error));
+        let error = describe(format_args!("connect to {}", entry.conn.stream.peer), error);
+        entry.cut(CloseReason::Failed(error));
+    }
+}
+
+impl<S> Entry<'_, S> {
+    pub(super) fn is_connecting(&self) -> bool {
+        self.state().life.is_live() && self.state().life.setup() == Setup::Connecting
     }
 }
 
@@ -167,10 +176,9 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::channel::Channel;
+    use crate::channel::stream::calls::Channel;
     use crate::codec::Raw;
     use crate::event_loop::EventLoop;
-    use crate::pipeline::CloseReason;
 
     type Outcome = Option<Result<Address, String>>;
 
@@ -201,7 +209,8 @@ mod tests {
     /// Connects as if a name had resolved to `found`, which no real name can be relied on to do.
     fn connect_to_any(found: &[Address]) -> Outcome {
         let mut event_loop = EventLoop::new(None).unwrap();
-        let stream = Stream::new(Transport::Absent, "name:1".into(), ChannelOptions::new());
+        let stream =
+            Stream::new(Origin::Dialled, Transport::Absent, "name:1".into(), ChannelOptions::new());
         let key = event_loop.add_channel(stream, Raw, Report).key;
         event_loop.channel_by_key(key).unwrap().write(&b"early"[..]).unwrap();
         let deadline = event_loop.clock().now() + Duration::from_secs(30);

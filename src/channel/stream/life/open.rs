@@ -5,25 +5,40 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use super::deadlines::Kind;
-use super::handler::AnyPipeline;
-use super::state::{Conn, Flags, Link, Stream};
-use super::{ChannelHandle, ChannelId, ChannelOptions, Entry, Handler, Out};
+use crate::channel::stream::calls::ChannelId;
+use crate::channel::stream::handler::{AnyPipeline, Handler, Out};
+use crate::channel::stream::options::ChannelOptions;
+use crate::channel::stream::remote::ChannelHandle;
+use crate::channel::stream::state::{Deadline, Origin, Setup};
+use crate::channel::stream::{Conn, Entry, Stream};
 use crate::error::{Describe, describe, invalid};
 use crate::event_loop::Context;
 use crate::pipeline::{CloseReason, Event};
-use crate::promise::{Cancellable, Resolver};
+use crate::promise::Resolver;
 use crate::sys::socket::{self, Socket, Type};
-use crate::unwind;
+use crate::table::Key;
 use crate::wire::{Address, Family, Transport};
 
 /// Whatever an accepted channel holds against its listener's limit, until its socket closes.
 pub(crate) type Permit = Box<dyn Any + Send>;
 
+/// Stands in for the network, in a test loop.
+pub(crate) trait StandIn {
+    /// Returns the transport of a connect, which succeeds at once.
+    fn connect(&mut self, id: ChannelId, address: &Address) -> Transport;
+
+    /// A channel has moved to this loop.
+    fn adopt(&mut self, id: ChannelId, transport: &Transport);
+}
+
 impl<S> Context<S> {
+    pub(crate) fn set_stand_in(&mut self, stand_in: Box<dyn StandIn>) {
+        self.streams().stand_in = Some(stand_in);
+    }
+
     /// Makes a channel, with the default options, of a connected stream socket: a
     /// [`TcpStream`](std::net::TcpStream), a [`UnixStream`](std::os::unix::net::UnixStream) or an
-    /// inherited descriptor. [`Channel::detach`](super::Channel::detach) gives it back.
+    /// inherited descriptor. [`Channel::detach`](crate::Channel::detach) gives it back.
     ///
     /// # Errors
     ///
@@ -34,7 +49,7 @@ impl<S> Context<S> {
         codec: H::Codec,
         handler: H,
     ) -> io::Result<ChannelId<Out<H, S>>> {
-        let options = self.channels().default_options.clone();
+        let options = self.streams().default_options.clone();
         self.register_with(socket, &options, codec, handler)
     }
 
@@ -69,7 +84,8 @@ impl<S> Context<S> {
         codec: H::Codec,
         handler: H,
     ) -> ChannelId<Out<H, S>> {
-        let stream = Stream { permit, ..Stream::new(transport, peer, options.clone()) };
+        let stream =
+            Stream { permit, ..Stream::new(Origin::Accepted, transport, peer, options.clone()) };
         self.open_stream(stream, codec, handler)
     }
 
@@ -79,13 +95,19 @@ impl<S> Context<S> {
         codec: H::Codec,
         handler: H,
     ) -> ChannelId<Out<H, S>> {
-        let (owner, is_serving) = (self.loop_id(), self.is_serving());
+        let owner = self.loop_id();
         let mut entry = self.add_channel(stream, codec, handler);
         entry.come_up();
-        if !is_serving {
-            entry.notify(Event::Drain);
+        let key = entry.key;
+        self.drain_if_late(key);
+        ChannelId::new(owner, key)
+    }
+
+    /// A shutdown reaches the channels that come to the loop during it.
+    pub(super) fn drain_if_late(&mut self, key: Key) {
+        if !self.is_serving() {
+            self.entry(key).iter_mut().for_each(Entry::begin_drain);
         }
-        ChannelId::new(owner, entry.key)
     }
 
     /// Resolves `resolver` with a handle once the new channel is connected and through its
@@ -103,7 +125,7 @@ impl<S> Context<S> {
             return entry.cut(CloseReason::Aborted);
         }
         let on_ready = move |result: io::Result<()>| resolver.resolve(result.map(|()| handle));
-        entry.conn.extras().luggage.on_ready = Some(Box::new(on_ready));
+        entry.conn.extras().portable.on_ready = Some(Box::new(on_ready));
     }
 
     pub(super) fn add_channel<H: Handler<S>>(
@@ -112,27 +134,18 @@ impl<S> Context<S> {
         codec: H::Codec,
         handler: H,
     ) -> Entry<'_, S> {
-        let channels = self.channels();
-        let key = channels
-            .streams
-            .insert(Conn::new(stream, (AnyPipeline::new(codec), Box::new(handler))));
-        let mut entry = channels.entry(key).expect("it has just been inserted");
+        let parts = (AnyPipeline::new(codec), Box::new(handler) as _);
+        let key = self.streams().table.insert(Conn::new(stream, parts));
+        let mut entry = self.entry(key).expect("it has just been inserted");
         entry.mark_dirty();
         for index in 0..entry.conn.stream.options.0.layers.len() {
             let make = Arc::clone(&entry.conn.stream.options.0.layers[index]);
-            let made = unwind::catch(|| make());
-            match made.unwrap_or_else(|panic| Err(entry.panicked("a layer's factory", panic))) {
+            match entry.guard("a layer's factory", |_| make()) {
                 Ok(layer) => _ = entry.add_layer(layer),
-                Err(error) => entry.fail(describe("make a layer", error)),
+                Err(error) => entry.cut(CloseReason::Failed(describe("make a layer", error))),
             }
         }
         entry
-    }
-}
-
-impl<M: ?Sized + 'static, S> Cancellable for ChannelHandle<M, S> {
-    fn cancel(self: Arc<Self>) {
-        self.abort();
     }
 }
 
@@ -141,7 +154,14 @@ fn adopt(socket: &Socket, options: &ChannelOptions) -> io::Result<(Family, Addre
         return Err(invalid("it is not a stream socket"));
     }
     let family = Family::of_adopted(socket)?;
-    let peer = Address::from_raw(&socket.peer_addr()?);
+    let peer = match socket.peer_addr() {
+        Ok(peer) => Address::from_raw(&peer),
+        // Its peer has gone, and left something to deliver.
+        Err(_) if socket::unread_bytes(socket) > 0 && !socket::is_listening(socket)? => {
+            Address::Unnamed
+        }
+        Err(error) => return Err(error),
+    };
     socket::prepare_adopted(socket)?;
     options.configure(socket, family)?;
     Ok((family, peer))
@@ -149,15 +169,12 @@ fn adopt(socket: &Socket, options: &ChannelOptions) -> io::Result<(Family, Addre
 
 impl<S> Entry<'_, S> {
     pub(super) fn come_up(&mut self) {
-        if self.conn.stream.link != Link::Connecting {
+        if !self.state().life.is_live() || self.state().life.setup() != Setup::Connecting {
             return;
         }
-        self.conn.stream.link = Link::Up;
-        self.mark_dirty();
-        self.restart(Kind::Idle);
+        self.change().life.connect();
+        self.restart(Deadline::Idle);
         self.notify(Event::Open);
-        if self.has(Flags::HANDSHAKING) {
-            self.begin_handshake();
-        }
+        self.begin_handshake_if_due();
     }
 }

@@ -1,12 +1,13 @@
 //! The user's end of a channel, and how the loop holds it without knowing its type.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
 use std::io;
 
-use super::Channel;
-use super::read::Decoded;
+use super::calls::Channel;
+use super::state::Activity;
+use crate::error::{Error, invalid};
 use crate::event_loop::Context;
-use crate::pipeline::{CloseReason, Event, Input, Pipeline, ScratchBuffers, Timeout};
+use crate::pipeline::{CloseReason, Event, HangUp, Input, Pipeline, ScratchBuffers, Timeout};
 use crate::sys::AnyBox;
 use crate::table::Key;
 use crate::wire::Output;
@@ -17,7 +18,7 @@ pub(crate) type Out<H, S> = <<H as Handler<S>>::Codec as Pipeline>::Out;
 /// What a stream channel does, on a loop whose state is `S`.
 ///
 /// No callback runs inside another: what one does to any channel is noticed later. An error from a
-/// callback goes to [`on_error`](Self::on_error) and closes the channel; a panic aborts it. After
+/// callback goes to [`on_error`](Self::on_error) and fails the channel; a panic just fails it. After
 /// [`Channel::close`], only `on_sent` and `on_close` are still called.
 ///
 /// ```
@@ -58,7 +59,8 @@ pub trait Handler<S: 'static = ()>: 'static {
         message: <Self::Codec as Pipeline>::In<'_>,
     ) -> io::Result<()>;
 
-    /// The last message of a batch has been delivered.
+    /// The last message of a batch has been delivered. This also comes before an error that ends the
+    /// batch.
     fn on_read_complete(
         &mut self,
         ch: &mut Channel<'_, Out<Self, S>, S>,
@@ -97,6 +99,20 @@ pub trait Handler<S: 'static = ()>: 'static {
         Ok(())
     }
 
+    /// The peer has left, or at least sends no more. This comes as soon as the loop can tell, even
+    /// while the channel is paused, so a handler can cancel work that nobody waits for, or
+    /// [`abort`](Channel::abort). Otherwise, what the peer sent before is still delivered.
+    ///
+    /// It comes at most once for each kind, and before [`on_end_of_input`](Self::on_end_of_input).
+    fn on_hang_up(
+        &mut self,
+        ch: &mut Channel<'_, Out<Self, S>, S>,
+        state: &mut S,
+        how: HangUp,
+    ) -> io::Result<()> {
+        Ok(())
+    }
+
     /// The peer has ended its output, and every message has been delivered. By default this closes
     /// the channel; a handler that still owes replies closes it when they are written.
     fn on_end_of_input(
@@ -126,7 +142,7 @@ pub trait Handler<S: 'static = ()>: 'static {
         Err(io::Error::new(io::ErrorKind::TimedOut, format!("{timeout:?} timeout")))
     }
 
-    /// Somebody has called [`Channel::notify`] or [`ChannelHandle::notify`](super::ChannelHandle::notify).
+    /// Somebody has called [`Channel::notify`] or [`ChannelHandle::notify`](crate::ChannelHandle::notify).
     fn on_user_event(
         &mut self,
         ch: &mut Channel<'_, Out<Self, S>, S>,
@@ -142,18 +158,24 @@ pub trait Handler<S: 'static = ()>: 'static {
         Ok(())
     }
 
-    /// The loop is shutting down. By default this closes the channel; a handler in mid-request may
-    /// finish first, until the shutdown's timeout. Requests that have been read, and are waiting
-    /// behind full replies, an offloaded job or [`Channel::pause_for_reply`], are delivered before
-    /// this. Those behind a plain pause are not.
+    /// The loop is shutting down. By default this closes the channel, unless it is relayed; a handler
+    /// in mid-request may finish first, until the shutdown's timeout.
+    ///
+    /// Input that had arrived is delivered before this, even if it waits behind full replies, a link, a
+    /// job or [`Channel::pause_for_reply`]. Input behind a plain pause is not. A close that drops any
+    /// has the reason [`CloseReason::ShutDown`].
     fn on_drain(&mut self, ch: &mut Channel<'_, Out<Self, S>, S>, state: &mut S) -> io::Result<()> {
-        ch.close();
+        if !ch.conn().stream.state.life.is(Activity::Relaying) {
+            ch.close();
+        }
         Ok(())
     }
 
-    /// The pipeline or a callback has failed, and the channel is about to close. What is written
-    /// here, such as the protocol's error reply, still goes out. A failure of the socket or of a connect
-    /// comes only to [`on_close`](Self::on_close).
+    /// The pipeline or a callback has failed. The channel sends what is queued and is then reset, so
+    /// that the peer cannot take a part for the whole. To end it cleanly instead, write a last word
+    /// here, such as the protocol's error reply, or call [`Channel::close`].
+    ///
+    /// A failure of the socket or of a connect comes only to [`on_close`](Self::on_close).
     fn on_error(
         &mut self,
         ch: &mut Channel<'_, Out<Self, S>, S>,
@@ -183,11 +205,22 @@ pub(super) struct AnyPipeline {
     pub(super) encoder: fn() -> &'static dyn Any,
 }
 
+pub(super) type Parts<S> = (AnyPipeline, Box<dyn AnyHandler<S>>);
+
 impl AnyPipeline {
     pub(super) fn new<P: Pipeline>(pipeline: P) -> AnyPipeline {
         let encoder = || const { &(encode::<P> as Encode<P::Out>) } as &dyn Any;
         AnyPipeline { value: AnyBox::new(pipeline), encoder }
     }
+
+    /// Equal to [`message_type`] of its outbound message.
+    pub(super) fn message_type(&self) -> TypeId {
+        (self.encoder)().type_id()
+    }
+}
+
+pub(super) fn message_type<M: ?Sized + 'static>() -> TypeId {
+    TypeId::of::<Encode<M>>()
 }
 
 #[inline]
@@ -196,6 +229,9 @@ fn encode<P: Pipeline>(
     message: &P::Out,
     output: &mut Output<'_>,
 ) -> io::Result<()> {
+    if P::MAY_SEND_DIRECTLY {
+        output.allow_direct_send();
+    }
     typed::<P>(pipeline).outbound(message, output)
 }
 
@@ -211,19 +247,39 @@ pub(super) fn own_channel<H: Handler<S> + ?Sized, S>(
     Channel::new(cx, key, encode::<H::Codec>)
 }
 
+pub(super) fn wrong_handler<H>() -> io::Error {
+    invalid(format!("the channel's handler is not a {}", std::any::type_name::<H>()))
+}
+
+/// Bytes on their way through the codec to the handler.
+pub(super) struct Batch<'a> {
+    /// What has not been taken yet.
+    pub(super) bytes: &'a [u8],
+    pub(super) is_last: bool,
+    pub(super) is_replaced: bool,
+    pub(super) max_frame: usize,
+    pub(super) had_message: bool,
+}
+
+/// Why decoding has stopped.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stopped {
+    NeedsMore,
+    Held,
+}
+
 pub(super) trait AnyHandler<S>: Any {
     fn name(&self) -> &'static str;
 
-    /// Decodes and delivers `bytes`, until they run out or the channel may not go on.
+    /// Decodes and delivers the batch, until its bytes run out or the channel may not go on.
     fn deliver(
         &mut self,
         cx: &mut Context<S>,
         state: &mut S,
         key: Key,
-        bytes: &[u8],
-        is_last: bool,
+        batch: &mut Batch<'_>,
         scratch: &mut ScratchBuffers,
-    ) -> io::Result<Decoded>;
+    ) -> io::Result<Stopped>;
 
     fn event(
         &mut self,
@@ -248,32 +304,34 @@ impl<S: 'static, H: Handler<S>> AnyHandler<S> for H {
         cx: &mut Context<S>,
         state: &mut S,
         key: Key,
-        mut bytes: &[u8],
-        is_last: bool,
+        batch: &mut Batch<'_>,
         scratch: &mut ScratchBuffers,
-    ) -> io::Result<Decoded> {
-        let mut had_message = false;
+    ) -> io::Result<Stopped> {
+        // The codec is never shown more than would fail the channel, so that a frame is accepted or
+        // refused whatever the reads that it came in.
+        let most_shown = batch.max_frame.saturating_add(1);
         loop {
-            let mut input = Input::new(bytes, is_last, scratch);
-            let Some(message) =
-                cx.channels().run_decoder::<H::Codec, _>(key, |pipeline, output| {
-                    typed::<H::Codec>(pipeline).inbound(&mut input, output)
-                })
-            else {
-                return Ok(Decoded { left: bytes.len(), had_message, needs_more: false });
+            let shown = &batch.bytes[..batch.bytes.len().min(most_shown)];
+            let is_last = batch.is_last && shown.len() == batch.bytes.len();
+            let mut input = Input::new(shown, is_last, batch.is_replaced, scratch);
+            let Some(message) = cx.run_decoder::<H::Codec, _>(key, |pipeline, output| {
+                typed::<H::Codec>(pipeline).inbound(&mut input, output)
+            }) else {
+                return Ok(Stopped::Held);
             };
-            let left = input.bytes().len();
+            let taken = shown.len() - input.bytes().len();
+            (batch.bytes, batch.is_replaced) = (&batch.bytes[taken..], false);
             match message? {
                 Some(message) => {
-                    had_message = true;
-                    cx.channels().common.has_more_input = left > 0;
+                    batch.had_message = true;
+                    cx.streams().common.has_more_input = !batch.bytes.is_empty();
                     self.on_read(&mut own_channel::<H, S>(cx, key), state, message)
                         .or_else(|error| cx.excuse(key, error))?;
                 }
-                None if left < bytes.len() || input.made_message() => {}
-                None => return Ok(Decoded { left, had_message, needs_more: true }),
+                None if taken > 0 || input.made_message() => {}
+                None if shown.len() < most_shown => return Ok(Stopped::NeedsMore),
+                None => return Err(Error::FrameTooLong { limit: batch.max_frame }.into()),
             }
-            bytes = &bytes[bytes.len() - left..];
         }
     }
 
@@ -286,7 +344,7 @@ impl<S: 'static, H: Handler<S>> AnyHandler<S> for H {
     ) -> io::Result<()> {
         let passed = match H::Codec::HAS_STAGES {
             false => Some(event),
-            true => cx.channels().run_stages(key, |pipeline, output| {
+            true => cx.run_stages(key, |pipeline, output| {
                 typed::<H::Codec>(pipeline).event(event, output)
             })?,
         };
@@ -298,6 +356,7 @@ impl<S: 'static, H: Handler<S>> AnyHandler<S> for H {
             Some(Event::ReadComplete) => self.on_read_complete(ch, state),
             Some(Event::Writability(is_writable)) => self.on_writability(ch, state, is_writable),
             Some(Event::Sent(tag)) => self.on_sent(ch, state, tag),
+            Some(Event::HangUp(how)) => self.on_hang_up(ch, state, how),
             Some(Event::EndOfInput) => self.on_end_of_input(ch, state),
             Some(Event::Timer) => self.on_timer(ch, state),
             Some(Event::Timeout(timeout)) => self.on_timeout(ch, state, timeout),

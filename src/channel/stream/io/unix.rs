@@ -3,7 +3,8 @@
 use std::io;
 use std::os::fd::OwnedFd;
 
-use super::{Channel, Entry};
+use crate::channel::stream::Entry;
+use crate::channel::stream::calls::Channel;
 use crate::error::{Describe, invalid};
 use crate::sys::ancillary::{self, Credentials};
 use crate::sys::socket::Socket;
@@ -44,10 +45,10 @@ impl<M: ?Sized, S> Channel<'_, M, S> {
     ///
     /// # Errors
     ///
-    /// None has come, or the channel lacks [`receive_fds`](super::ChannelOptions::receive_fds).
+    /// None has come, or the channel lacks [`receive_fds`](crate::ChannelOptions::receive_fds).
     pub fn take_fd(&mut self) -> io::Result<OwnedFd> {
         let conn = self.own().conn;
-        match conn.extras.as_mut().and_then(|extras| extras.luggage.fds.pop_front()) {
+        match conn.extras.as_mut().and_then(|extras| extras.portable.fds.pop_front()) {
             Some(fd) => Ok(fd),
             None if conn.stream.options.0.receives_fds => {
                 Err(io::Error::new(io::ErrorKind::InvalidData, "no descriptor has come"))
@@ -59,13 +60,13 @@ impl<M: ?Sized, S> Channel<'_, M, S> {
 
 impl<S> Entry<'_, S> {
     #[cold]
-    pub(super) fn keep_fds(&mut self) -> io::Result<()> {
-        let waiting = &mut self.conn.extras().luggage.fds;
+    pub(super) fn keep_fds(&mut self) {
+        let waiting = &mut self.conn.extras().portable.fds;
         waiting.extend(self.common.fds.drain(..));
         if waiting.len() > MOST_WAITING_FDS {
             let cause = format!("more than {MOST_WAITING_FDS} descriptors came with one frame");
-            return Err(io::Error::new(io::ErrorKind::InvalidData, cause));
+            waiting.clear();
+            self.fail(io::Error::new(io::ErrorKind::InvalidData, cause));
         }
-        Ok(())
     }
 }

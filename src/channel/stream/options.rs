@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
+use crate::channel::socket_options::set_buffer_sizes;
 use crate::error::{Describe, invalid};
 use crate::pipeline::Layer;
 use crate::sys::socket::{self, Socket};
@@ -12,6 +13,9 @@ use crate::wire::Family;
 
 type LayerFactory = dyn Fn() -> io::Result<Box<dyn Layer>> + Send + Sync;
 type SocketHook = dyn Fn(BorrowedFd<'_>) -> io::Result<()> + Send + Sync;
+
+/// Room for a header, so that a message of a round 16 MiB fits the default limit on a frame.
+const FRAMING_BYTES: usize = 1024;
 
 #[derive(Clone)]
 pub(super) struct Settings {
@@ -63,7 +67,7 @@ impl ChannelOptions {
             low_mark: 32 << 10,
             high_mark: 64 << 10,
             max_output: 16 << 20,
-            max_frame: 16 << 20,
+            max_frame: (16 << 20) + FRAMING_BYTES,
             pause_on_full_replies: None,
             read_timeout: None,
             write_timeout: None,
@@ -99,8 +103,8 @@ impl ChannelOptions {
         self.with(|settings| settings.max_output = bytes)
     }
 
-    /// Fails the channel if the codec leaves more than `bytes` undecoded (default 16 MiB), whatever
-    /// the codec's own limit.
+    /// Fails the channel if the codec must be shown more than `bytes` and still has no message,
+    /// whatever its own limit and however the input is split (default 16 MiB, and 1 KiB for framing).
     pub fn max_frame(self, bytes: usize) -> Self {
         self.with(|settings| settings.max_frame = bytes)
     }
@@ -115,7 +119,8 @@ impl ChannelOptions {
     }
 
     /// Raises [`Timeout::Read`](crate::Timeout::Read) when nothing has arrived for this long. Time
-    /// during which reading is paused does not count. Off by default, as are the next two.
+    /// during which reading is paused does not count, and input that waits in the kernel has arrived.
+    /// Off by default, as are the next two.
     pub fn read_timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
         self.with(|settings| settings.read_timeout = timeout.into())
     }
@@ -127,6 +132,7 @@ impl ChannelOptions {
     }
 
     /// Raises [`Timeout::Idle`](crate::Timeout::Idle) when nothing has moved either way for this long.
+    /// A peer that is taking what the kernel holds for it is not idle.
     pub fn idle_timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
         self.with(|settings| settings.idle_timeout = timeout.into())
     }
@@ -143,7 +149,8 @@ impl ChannelOptions {
     }
 
     /// Sets how long a closing channel waits for a peer that takes nothing, before it resets the
-    /// connection (default 30 s). This stands in for `SO_LINGER`, which would block the loop.
+    /// connection (default 30 s). This stands in for `SO_LINGER`, which would block the loop. It also
+    /// bounds how long a pause may keep back the last input of a peer that has gone.
     pub fn linger(self, timeout: Duration) -> Self {
         self.with(|settings| settings.linger = timeout)
     }
@@ -222,21 +229,6 @@ impl ChannelOptions {
         }
         set_buffer_sizes(socket, self.0.send_buffer, self.0.receive_buffer)
     }
-}
-
-pub(super) fn set_buffer_sizes(
-    socket: &Socket,
-    send: Option<usize>,
-    receive: Option<usize>,
-) -> io::Result<()> {
-    let fit = |bytes: usize| bytes.min(i32::MAX as usize);
-    if let Some(bytes) = send {
-        socket.set_send_buffer_size(fit(bytes)).describe("set SO_SNDBUF")?;
-    }
-    if let Some(bytes) = receive {
-        socket.set_recv_buffer_size(fit(bytes)).describe("set SO_RCVBUF")?;
-    }
-    Ok(())
 }
 
 impl Default for ChannelOptions {

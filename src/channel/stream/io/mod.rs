@@ -1,0 +1,13 @@
+//! Bytes on their way in and out of a stream: reads, writes, layers, relays and Unix descriptors.
+//!
+//! A write is queued whole or not at all. A failure of the socket breaks only the output: what the
+//! kernel had received is still read.
+
+mod layers;
+mod read;
+mod relay;
+mod unix;
+mod write;
+
+pub(super) use self::relay::Relay;
+pub(super) use self::write::Writer;

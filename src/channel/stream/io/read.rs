@@ -1,0 +1,286 @@
+//! The way in: a bounded number of reads, each through the layers and the codec to the handler.
+
+use std::io;
+
+use crate::channel::stream::Entry;
+use crate::channel::stream::handler::{AnyHandler, Batch, Stopped};
+use crate::channel::stream::state::{Hold, InputEnd, InputStage, Leftover};
+use crate::error::Error;
+use crate::event_loop::Context;
+use crate::pipeline::{Event, HangUp};
+use crate::table::Key;
+use crate::wire::{Inbound, READ_BYTES};
+
+/// One channel's share of a turn. What is left is reported again.
+const READS_PER_TURN: usize = 4;
+
+/// One channel's reading in one turn, with its handler lifted out.
+struct Reader<'a, S: 'static> {
+    cx: &'a mut Context<S>,
+    state: &'a mut S,
+    handler: &'a mut dyn AnyHandler<S>,
+    key: Key,
+    had_message: bool,
+    /// Set once a read has come up short.
+    is_drained: &'a mut bool,
+}
+
+impl<S> Context<S> {
+    /// Delivers what was left undecoded, then what can be read, then the end of the input.
+    #[inline(always)]
+    pub(crate) fn read_channel(&mut self, state: &mut S, key: Key, is_readable: bool) {
+        let is_drained = &mut !is_readable;
+        self.call_for_replies(
+            state,
+            key,
+            #[inline(always)]
+            |handler, cx, state| {
+                Reader { cx, state, handler, key, had_message: false, is_drained }.run(is_readable)
+            },
+        );
+        if !*is_drained && let Some(mut entry) = self.entry(key) {
+            entry.renew_registration_later();
+        }
+    }
+}
+
+impl<S> Reader<'_, S> {
+    #[inline]
+    fn entry(&mut self) -> Entry<'_, S> {
+        self.cx.entry(self.key).expect("a channel is not removed while its handler is lifted")
+    }
+
+    #[inline(always)]
+    fn run(&mut self, is_readable: bool) -> io::Result<()> {
+        let delivered = self.deliver(is_readable);
+        let entry = self.entry();
+        let has_ended = entry.state().inflow.stage() != InputStage::Open;
+        // The next part of an unfinished frame is in no hurry.
+        let is_mid_frame = entry.has_input() && !self.had_message;
+        self.cx.skip_next_spin(is_mid_frame);
+        delivered.and(self.complete_batch())?;
+        if has_ended { self.end_input() } else { Ok(()) }
+    }
+
+    #[inline(always)]
+    fn deliver(&mut self, is_readable: bool) -> io::Result<()> {
+        let mut entry = self.entry();
+        let inflow = entry.state().inflow;
+        if !is_readable || inflow.has_undecoded() || inflow.has_untold_hang_up() {
+            entry.mark_dirty();
+            if !self.catch_up()? && !is_readable {
+                return Ok(());
+            }
+        }
+        for _ in 0..READS_PER_TURN {
+            if !self.read_once()? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// Delivers what is known without reading. Returns whether to read even if not told to.
+    fn catch_up(&mut self) -> io::Result<bool> {
+        self.tell_hang_up()?;
+        if self.entry().state().inflow.has_undecoded() {
+            self.decode_kept(false)?;
+        }
+        let entry = self.entry();
+        Ok(entry.state().must_read_unasked(entry.has_input()))
+    }
+
+    fn tell_hang_up(&mut self) -> io::Result<()> {
+        let mut entry = self.entry();
+        if !entry.state().life.is_open() || entry.state().inflow.is_held_by(Hold::Open) {
+            return Ok(());
+        }
+        let Some(how) = entry.change().inflow.take_hang_up() else { return Ok(()) };
+        self.handler.event(self.cx, self.state, self.key, Event::HangUp(how))?;
+        let mut entry = self.entry();
+        // A close in answer to a reset is the peer's doing.
+        if how == HangUp::Reset && !entry.state().life.is_open() {
+            entry.record_output_error();
+        }
+        Ok(())
+    }
+
+    /// Returns whether there may be more to read.
+    #[inline(always)]
+    fn read_once(&mut self) -> io::Result<bool> {
+        let entry = self.entry();
+        if !entry.state().wants_bytes(entry.has_input()) {
+            return Ok(false);
+        }
+        if entry.conn.expects_bulk() && self.cx.splice(self.key) {
+            return Ok(true);
+        }
+        let mut entry = self.entry();
+        let mut buffer = entry.common.inbound.for_reading(entry.conn.stream.input.take());
+        let count = entry.receive(&mut buffer);
+        *self.is_drained = count < READ_BYTES;
+        self.decode(buffer, false)?;
+        Ok(count == READ_BYTES)
+    }
+
+    fn decode_kept(&mut self, is_last: bool) -> io::Result<()> {
+        let entry = self.entry();
+        if !entry.state().may_decode() {
+            return Ok(());
+        }
+        let kept = entry.conn.stream.input.take();
+        let buffer = kept.unwrap_or_else(|| entry.common.inbound.for_reading(None));
+        self.decode(buffer, is_last)
+    }
+
+    /// Delivers what it can of `buffer`, and keeps the rest.
+    #[inline]
+    fn decode(&mut self, mut buffer: Box<Inbound>, is_last: bool) -> io::Result<()> {
+        let (key, mut entry) = (self.key, self.entry());
+        if !entry.state().may_decode() {
+            return entry.keep(buffer, Stopped::Held);
+        }
+        let mut batch = Batch {
+            bytes: buffer.pending(),
+            is_last,
+            is_replaced: entry.conn.stream.state.inflow.take_leftover() == Leftover::Replaced,
+            max_frame: entry.conn.stream.options.0.max_frame,
+            had_message: false,
+        };
+        let stopped = match entry.conn.relays_to() {
+            Some(sink) => Ok(self.cx.forward(key, sink, &mut batch)),
+            None => {
+                let mut scratch = entry.common.scratch.take().unwrap_or_default();
+                let stopped =
+                    self.handler.deliver(self.cx, self.state, key, &mut batch, &mut scratch);
+                self.cx.streams().common.scratch = Some(scratch);
+                stopped
+            }
+        };
+        self.had_message |= batch.had_message;
+        let taken = buffer.pending().len() - batch.bytes.len();
+        buffer.consume(taken);
+        let mut entry = self.entry();
+        if entry.state().outflow.is_broken() && taken > 0 {
+            entry.note_delivered();
+        }
+        match stopped {
+            Ok(stopped) => entry.keep(buffer, stopped),
+            Err(error) => {
+                entry.common.inbound.recycle(buffer);
+                Err(error)
+            }
+        }
+    }
+
+    #[inline]
+    fn complete_batch(&mut self) -> io::Result<()> {
+        if std::mem::take(&mut self.had_message) && self.entry().state().life.is_open() {
+            self.handler.event(self.cx, self.state, self.key, Event::ReadComplete)?;
+        }
+        Ok(())
+    }
+
+    fn end_input(&mut self) -> io::Result<()> {
+        self.tell_hang_up()?;
+        let InputStage::EndSeen(end) = self.entry().state().inflow.stage() else { return Ok(()) };
+        // After an unclean end the codec must not take what it has for a whole last message.
+        let decoded = self.decode_kept(end == InputEnd::Clean);
+        decoded.and(self.complete_batch())?;
+
+        let mut entry = self.entry();
+        if !entry.state().may_decode() || entry.state().inflow.has_undecoded() {
+            return Ok(());
+        }
+        entry.change().inflow.deliver_end();
+        if end == InputEnd::Unclean {
+            // Without a layer's error it was a reset, which has broken the output and is told by that.
+            return entry.conn.extras().portable.input_error.take().map_or(Ok(()), Err);
+        }
+        if let Some(rest) = &entry.conn.stream.input {
+            return Err(Error::PartialFrame { len: rest.pending().len() }.into());
+        }
+        match entry.conn.relays_to() {
+            Some(sink) => self.cx.end_output(sink),
+            None => self.handler.event(self.cx, self.state, self.key, Event::EndOfInput)?,
+        }
+        Ok(())
+    }
+}
+
+impl<S> Entry<'_, S> {
+    /// Reads once, and appends what that stands for to `buffer`. Returns the number of bytes read.
+    #[inline(always)]
+    fn receive(&mut self, buffer: &mut Inbound) -> usize {
+        let has_layers = self.conn.layers().is_some();
+        let common = &mut *self.common;
+        let target = if has_layers { &mut common.encoded_input } else { &mut *buffer };
+        let fds = self.conn.stream.options.0.receives_fds.then_some(&mut common.fds);
+        let result = self.conn.stream.transport.receive(target.appendable(), READ_BYTES, fds);
+        if !common.fds.is_empty() {
+            self.keep_fds();
+        }
+        match result {
+            Ok(0) => self.see_end_of_transport(),
+            Ok(count) => {
+                if self.conn.extras.is_some() {
+                    self.note_received(count);
+                }
+                if has_layers {
+                    self.pass_through_layers(buffer);
+                }
+                return count;
+            }
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.note_nothing_to_read(),
+            Err(error) => self.fail_receive(error),
+        }
+        0
+    }
+
+    fn note_nothing_to_read(&mut self) {
+        // A signal can cause `WouldBlock` with input left, so that alone is no proof.
+        if !self.state().must_read_unasked(false) || self.conn.stream.transport.unread_bytes() > 0 {
+            return;
+        }
+        self.note_all_read();
+        if self.state().outflow.is_broken() {
+            self.change().inflow.note_reset();
+            self.see_end_of_transport();
+        }
+    }
+
+    #[cold]
+    pub(super) fn fail_receive(&mut self, error: io::Error) {
+        self.common.encoded_input.clear();
+        self.break_output("receive from", error);
+        self.change().inflow.note_reset();
+        self.see_end_of_transport();
+    }
+
+    #[inline]
+    fn keep(&mut self, buffer: Box<Inbound>, stopped: Stopped) -> io::Result<()> {
+        self.conn.stream.input = self.common.inbound.keep_remainder(buffer);
+        if stopped == Stopped::Held {
+            return self.keep_undecoded();
+        }
+        if let (None, Some(extras)) = (&self.conn.stream.input, &mut self.conn.extras) {
+            // Every message that could have claimed one has been delivered.
+            extras.portable.fds.clear();
+        }
+        Ok(())
+    }
+
+    fn keep_undecoded(&mut self) -> io::Result<()> {
+        self.change().inflow.put_off_decoding();
+        if !self.state().life.is_open() {
+            self.drop_input();
+        }
+        // Only a handshake goes on reading under a hold, and a layer may pass early data on.
+        let (stream, limit) = (&self.conn.stream, self.conn.stream.options.0.max_frame);
+        let kept = stream.input.as_ref().map_or(0, |input| input.pending().len());
+        if self.is_handshaking() && kept > limit.max(READ_BYTES) {
+            return Err(Error::FrameTooLong { limit }.into());
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,217 @@
+//! Moving a live channel to another loop, with its buffers, layers, deadlines and handles.
+
+use std::any::Any;
+use std::io;
+
+use crate::channel::phase::Drain;
+use crate::channel::stream::calls::{Channel, ChannelId};
+use crate::channel::stream::handler::{AnyPipeline, Handler, Parts, wrong_handler};
+use crate::channel::stream::notices::Notice;
+use crate::channel::stream::state::{Activity, Call, Hold};
+use crate::channel::stream::{Conn, Entry, Extras, PortableExtras, Stream};
+use crate::event_loop::{Context, LoopHandle};
+use crate::pipeline::{Event, Timeout};
+use crate::table::Key;
+
+/// How often a move goes to the back of the queue, for events that its handler keeps raising.
+const MOST_DELAYS: u32 = 64;
+
+type Packed<S> = Box<dyn FnOnce() -> Parts<S> + Send>;
+
+/// Remembers, from when the types were known, that the handler and pipeline can cross threads.
+pub(crate) struct Departure<S: 'static> {
+    target: LoopHandle<S>,
+    fits: fn(&Conn<S>) -> io::Result<()>,
+    pack: fn(Parts<S>) -> Option<Packed<S>>,
+    delays: u32,
+}
+
+/// A notice that can cross threads.
+enum Carried {
+    FromHandle(Box<dyn Any + Send>),
+    Handshake,
+    Writability(bool),
+    Sent(u64),
+    Timer,
+    Timeout(Timeout),
+}
+
+/// A channel between two loops.
+struct Traveller<S: 'static> {
+    stream: Stream,
+    extras: PortableExtras<S>,
+    notices: Vec<Carried>,
+    parts: Packed<S>,
+}
+
+impl<M: ?Sized, S> Channel<'_, M, S> {
+    /// Moves the channel to another loop, as soon as no event is waiting for it here. `handler` is
+    /// the channel's own, and only shows the compiler that it is `Send`; any other type fails the
+    /// channel.
+    ///
+    /// No message is delivered until [`on_moved`](Handler::on_moved) has run on the other loop.
+    /// Buffered input and output, layers, timers and handles go along. The id goes stale and links
+    /// end. If the channel closes first, it does so here.
+    ///
+    /// An event from [`notify`](Self::notify) cannot leave its thread. If the handler answers each with
+    /// another, the move waits for at least 64, and then drops the last with a warning: start such a
+    /// chain again in `on_moved`. Events from a [handle](crate::ChannelHandle::notify) go along.
+    ///
+    /// # Errors
+    ///
+    /// The channel is closed, connecting, relayed, moving, being upgraded, or waiting for a reply or
+    /// an offloaded job.
+    ///
+    /// ```compile_fail,E0277
+    /// use netloop::{Channel, Handler, codec::Raw};
+    ///
+    /// struct Local(std::rc::Rc<()>);
+    ///
+    /// impl Handler for Local {
+    ///     type Codec = Raw;
+    ///
+    ///     fn on_read(&mut self, ch: &mut Channel, _: &mut (), _: &[u8]) -> std::io::Result<()> {
+    ///         let target = ch.loop_handle().clone();
+    ///         ch.move_to(&target, self)
+    ///     }
+    /// }
+    /// ```
+    pub fn move_to<H>(&mut self, target: &LoopHandle<S>, handler: &H) -> io::Result<()>
+    where
+        H: Handler<S, Codec: Send> + Send,
+    {
+        _ = handler;
+        let mut entry = self.own();
+        entry.state().permits(Call::Move)?;
+        entry.change().life.begin(Activity::Moving);
+        entry.set_hold(Hold::Move, true);
+        let departure =
+            Departure { target: target.clone(), fits: fits::<H, S>, pack: pack::<H, S>, delays: 0 };
+        entry.conn.extras().departure = Some(Box::new(departure));
+        entry.notify(Notice::Move);
+        Ok(())
+    }
+}
+
+fn fits<H: Handler<S>, S: 'static>(conn: &Conn<S>) -> io::Result<()> {
+    let is_same = conn.handler.as_deref().is_some_and(|handler| (handler as &dyn Any).is::<H>());
+    if is_same { Ok(()) } else { Err(wrong_handler::<H>()) }
+}
+
+fn pack<H, S: 'static>((pipeline, handler): Parts<S>) -> Option<Packed<S>>
+where
+    H: Handler<S, Codec: Send> + Send,
+{
+    let pipeline = pipeline.value.into_any().downcast::<H::Codec>().ok()?;
+    let handler = (handler as Box<dyn Any>).downcast::<H>().ok()?;
+    Some(Box::new(move || (AnyPipeline::new(*pipeline), handler as _)))
+}
+
+impl<S> Entry<'_, S> {
+    pub(crate) fn is_moving(&self) -> bool {
+        self.state().life.is(Activity::Moving)
+    }
+
+    /// A reply comes to the id that the channel has here, and `resume` then asks for the move again.
+    fn may_depart(&self) -> bool {
+        self.is_moving() && !self.state().inflow.is_held_by(Hold::Reply)
+    }
+}
+
+impl<S> Context<S> {
+    /// Sends the move to the back of the queue, if notices would be left behind. Returns whether it
+    /// did.
+    pub(crate) fn put_off_move(&mut self, key: Key) -> bool {
+        let entry = self.entry(key).filter(|entry| entry.may_depart() && entry.conn.notices.any());
+        let Some(mut entry) = entry else { return false };
+        let departure = entry.conn.extras().departure.as_mut();
+        let Some(departure) = departure.filter(|it| it.delays < MOST_DELAYS) else { return false };
+        departure.delays += 1;
+        entry.notify(Notice::Move);
+        true
+    }
+
+    pub(crate) fn depart(&mut self, state: &mut S, key: Key) {
+        let Some(mut entry) = self.entry(key).filter(Entry::may_depart) else { return };
+        let Some(departure) = entry.conn.extras().departure.take() else { return };
+        if let Err(error) = (departure.fits)(entry.conn) {
+            return self.fail_channel(key, error);
+        }
+        entry.budget.charge(&mut entry.conn.charge, 0);
+        let notices = entry.take_notices().into_iter().filter_map(|it| self.carry(it)).collect();
+        self.hold_sources(key, false);
+        self.unwatch_channel(key, false);
+
+        let Some(conn) = self.streams().table.remove(key) else { return };
+        let Conn { mut stream, pipeline, handler, extras, .. } = conn;
+        stream.state.life.stop(Activity::Moving);
+        stream.state.life.set_drain(Drain::NotBegun);
+        // Whoever took these knows the channel by its key here.
+        stream.state.inflow.release(Hold::Link);
+        stream.state.inflow.release(Hold::OtherLoop);
+        let Extras { portable: extras, alarm, .. } = *extras.unwrap_or_default();
+        if let Some((alarm, _)) = alarm {
+            self.cancel_timer(alarm);
+        }
+        extras.mailbox.iter().for_each(|mailbox| mailbox.set_home(None));
+        let Some(parts) = handler.and_then(|handler| (departure.pack)((pipeline, handler))) else {
+            return;
+        };
+        let traveller = Traveller { stream, extras, notices, parts };
+        if let Err(refused) = departure.target.post(move |cx, _| cx.arrive(traveller)) {
+            log::debug!("a channel stays on its loop: {refused}");
+            refused.item.run(self, state);
+        }
+    }
+
+    fn carry(&mut self, notice: Notice<S>) -> Option<Carried> {
+        match notice {
+            Notice::FromHandle(event) => Some(Carried::FromHandle(event)),
+            Notice::Event(Event::Handshake) => Some(Carried::Handshake),
+            Notice::Event(Event::Writability(is_writable)) => {
+                Some(Carried::Writability(is_writable))
+            }
+            Notice::Event(Event::Sent(tag)) => Some(Carried::Sent(tag)),
+            Notice::Event(Event::Timer) => Some(Carried::Timer),
+            Notice::Event(Event::Timeout(timeout)) => Some(Carried::Timeout(timeout)),
+            Notice::Event(Event::User(event)) => {
+                log::warn!(
+                    "a move has dropped a user event, after waiting for {MOST_DELAYS} others"
+                );
+                self.discard(event);
+                None
+            }
+            // The other loop derives the rest from the channel's state.
+            _ => None,
+        }
+    }
+
+    /// Also on a loop that has shut down, so that the handler gets its `on_close`.
+    fn arrive(&mut self, Traveller { stream, extras, notices, parts }: Traveller<S>) {
+        let (home, owner, streams) = (self.loop_handle().clone(), self.loop_id(), self.streams());
+        if let Some(stand_in) = &mut streams.stand_in {
+            stand_in.adopt(ChannelId::new(owner, streams.table.next_key()), &stream.transport);
+        }
+        let mut conn = Conn::new(stream, parts());
+        conn.extras = Some(Box::new(Extras { portable: extras, ..Extras::default() }));
+        let key = streams.table.insert(conn);
+        let Some(mut entry) = self.entry(key) else { return };
+        entry.mark_dirty();
+        entry.notify(Event::Moved);
+        for notice in notices {
+            entry.notify(match notice {
+                Carried::FromHandle(event) => Notice::FromHandle(event),
+                Carried::Handshake => Event::Handshake.into(),
+                Carried::Writability(is_writable) => Event::Writability(is_writable).into(),
+                Carried::Sent(tag) => Event::Sent(tag).into(),
+                Carried::Timer => Event::Timer.into(),
+                Carried::Timeout(timeout) => Event::Timeout(timeout).into(),
+            });
+        }
+        if let Some(mailbox) = &entry.conn.extras().portable.mailbox {
+            mailbox.set_home(Some((home, key)));
+        }
+        self.empty_mailbox(key);
+        self.drain_if_late(key);
+    }
+}

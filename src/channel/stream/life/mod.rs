@@ -1,0 +1,17 @@
+//! A stream's life: opening, connecting, timeouts, upgrades, moves, the drain and the end.
+//!
+//! Whatever ends a channel, the first cause is its reason. It ends cleanly only if its output is
+//! whole, and otherwise with a reset.
+
+mod close;
+mod connect;
+mod drain;
+mod migrate;
+mod open;
+mod timeouts;
+mod upgrade;
+
+pub(super) use self::connect::Dial;
+pub(super) use self::migrate::Departure;
+pub(super) use self::open::Permit;
+pub(crate) use self::open::StandIn;

@@ -1,0 +1,385 @@
+//! Stream channels: TCP and Unix sockets, or memory in a test.
+//!
+//! An idle channel is a `Conn`, its codec and its handler. Buffers are borrowed from the loop while
+//! they hold bytes, and what few channels need is in `Extras`. What settling has to tell a handler is
+//! queued as a *notice*, and a channel stays in its table until `on_close` has run.
+//!
+//! Each folder imports only those before it in this order: `state`, `io`, `remote`, `life`.
+
+mod calls;
+mod handler;
+mod holds;
+mod io;
+mod life;
+mod links;
+mod notices;
+mod options;
+mod remote;
+mod settle;
+mod state;
+
+use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+pub use self::calls::{Channel, ChannelId};
+pub use self::handler::Handler;
+pub(crate) use self::handler::Out;
+use self::handler::{AnyHandler, AnyPipeline, Parts};
+use self::holds::{Job, UserHolds};
+use self::io::Relay;
+pub(crate) use self::life::StandIn;
+use self::life::{Departure, Dial, Permit};
+use self::links::Links;
+use self::notices::{Notice, QueuedNotices};
+pub use self::options::ChannelOptions;
+pub use self::remote::ChannelHandle;
+use self::remote::Mailbox;
+use self::settle::Registration;
+use self::state::{Buffers, Deadlines, Hold, Origin, State};
+use super::STREAM_TAG;
+use super::budget::{Budget, Charge};
+use super::dirty::{DirtyList, DirtyMark, KEPT_SLOTS};
+use crate::error::Error;
+use crate::event_loop::{Clock, Context, Time, TimerId};
+use crate::pipeline::{CloseReason, Layers, ScratchBuffers};
+use crate::sys::Selector;
+use crate::sys::zero_copy::SplicePipe;
+use crate::table::{Key, Table};
+use crate::wire::{Address, Inbound, InboundSpares, Outbound, Spares, Transport};
+
+/// A loop's stream channels.
+pub(super) struct Streams<S: 'static> {
+    table: Table<Conn<S>>,
+    common: Common<S>,
+    default_options: ChannelOptions,
+    /// Sinks whose drain waits for the channels that are linked to them.
+    draining_sinks: Vec<Key>,
+    stand_in: Option<Box<dyn StandIn>>,
+}
+
+/// What the streams of one loop share.
+struct Common<S: 'static> {
+    clock: Clock,
+    /// It wraps: a false match only costs a copy.
+    turn: u16,
+    dirty: DirtyList,
+    /// How many of those, from the front, have had their output sent early in this turn.
+    flushed: usize,
+    reads_since_flush: usize,
+    notices: VecDeque<(Key, Notice<S>)>,
+    /// The channel whose input is being answered.
+    replying: Option<Key>,
+    /// Whether there are bytes behind the message that is being answered.
+    has_more_input: bool,
+    /// Caught where the loop was out of reach, with their culprits. The turn's end reports them.
+    panics: Vec<(&'static str, Error)>,
+    outbound: Spares<Outbound>,
+    inbound: InboundSpares,
+    /// Lifted out while messages borrow it.
+    scratch: Option<Box<ScratchBuffers>>,
+    /// Empty between uses, as are the next three.
+    encoded_input: Inbound,
+    marks: Vec<u64>,
+    fds: Vec<OwnedFd>,
+    splice_pipe: Option<SplicePipe>,
+}
+
+/// The part of a channel that can move to another thread.
+struct Stream {
+    state: State,
+    transport: Transport,
+    input: Option<Box<Inbound>>,
+    output: Option<Box<Outbound>>,
+    options: ChannelOptions,
+    peer: Address,
+    permit: Option<Permit>,
+}
+
+struct Conn<S: 'static> {
+    stream: Stream,
+    pipeline: AnyPipeline,
+    /// Lifted out while it runs.
+    handler: Option<Box<dyn AnyHandler<S>>>,
+    extras: Option<Box<Extras<S>>>,
+    registration: Registration,
+    dirty: DirtyMark,
+    charge: Charge,
+    notices: QueuedNotices,
+    /// The `Common::turn` in which a write last went past its queue.
+    sent_directly_in: u16,
+}
+
+/// The extras that can move to another thread.
+struct PortableExtras<S: 'static> {
+    layers: Option<Layers>,
+    deadlines: Deadlines,
+    user_holds: UserHolds,
+    /// Received, and not yet taken.
+    fds: VecDeque<OwnedFd>,
+    /// Why the input ended. It is raised after the messages that came before it.
+    input_error: Option<std::io::Error>,
+    /// Why the output is broken.
+    output_error: Option<std::io::Error>,
+    mailbox: Option<Arc<Mailbox<S>>>,
+    /// Called once it is connected and through its handshakes, or never will be.
+    on_ready: Option<Box<dyn FnOnce(std::io::Result<()>) + Send>>,
+}
+
+struct Extras<S: 'static> {
+    portable: PortableExtras<S>,
+    /// The loop's timer, which fires no later than any of the deadlines.
+    alarm: Option<(TimerId, Time)>,
+    /// `None` stands for `Finished`.
+    reason: Option<CloseReason>,
+    dial: Option<Box<Dial>>,
+    upgrade: Option<Parts<S>>,
+    departure: Option<Box<Departure<S>>>,
+    job: Option<Job>,
+    links: Links,
+    relay: Option<Relay>,
+    /// How many loops are far behind with its `execute_on` tasks.
+    loops_behind: u32,
+    /// How much of the input that had arrived when a drain began is still in the kernel.
+    unread_at_drain: usize,
+}
+
+/// One channel, with what it needs from its loop.
+struct Entry<'a, S: 'static> {
+    key: Key,
+    conn: &'a mut Conn<S>,
+    common: &'a mut Common<S>,
+    budget: &'a mut Budget,
+}
+
+impl<S> Streams<S> {
+    pub(super) fn new(clock: Clock) -> Streams<S> {
+        let common = Common {
+            clock,
+            turn: 0,
+            dirty: DirtyList::default(),
+            flushed: 0,
+            reads_since_flush: 0,
+            notices: VecDeque::new(),
+            replying: None,
+            has_more_input: false,
+            panics: Vec::new(),
+            outbound: Spares::default(),
+            inbound: InboundSpares::default(),
+            scratch: None,
+            encoded_input: Inbound::default(),
+            marks: Vec::new(),
+            fds: Vec::new(),
+            splice_pipe: None,
+        };
+        Streams {
+            table: Table::default(),
+            common,
+            default_options: ChannelOptions::new(),
+            draining_sinks: Vec::new(),
+            stand_in: None,
+        }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.table.len()
+    }
+
+    #[inline]
+    pub(super) fn has_notices(&self) -> bool {
+        !self.common.notices.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn has_work(&self) -> bool {
+        self.common.dirty.len() > 0 || self.has_notices()
+    }
+
+    pub(super) fn register_all(&self, selector: &mut dyn Selector) -> std::io::Result<()> {
+        for (key, conn) in self.table.iter() {
+            if let Some(interest) = conn.registration.interest() {
+                conn.stream.transport.watch(selector, key.token(STREAM_TAG), interest, false)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn wants_trim(&self) -> bool {
+        let common = &self.common;
+        common.outbound.wants_trim()
+            || common.inbound.wants_trim()
+            || common.dirty.wants_trim()
+            || common.notices.capacity() > 2 * KEPT_SLOTS
+            || common.scratch.as_ref().is_some_and(|scratch| scratch.wants_trim())
+            || common.splice_pipe.is_some()
+            || self.table.wants_shrink()
+    }
+
+    pub(super) fn trim(&mut self) {
+        let common = &mut self.common;
+        common.outbound.trim();
+        common.inbound.trim();
+        common.dirty.trim();
+        common.notices.shrink_to(KEPT_SLOTS);
+        (common.scratch, common.splice_pipe) = (None, None);
+        self.table.shrink_if_empty();
+    }
+}
+
+impl Stream {
+    fn new(origin: Origin, transport: Transport, peer: Address, options: ChannelOptions) -> Stream {
+        let state = State::new(origin);
+        Stream { state, transport, input: None, output: None, options, peer, permit: None }
+    }
+}
+
+impl<S> Default for PortableExtras<S> {
+    fn default() -> Self {
+        PortableExtras {
+            layers: None,
+            deadlines: Deadlines::default(),
+            user_holds: UserHolds::default(),
+            fds: VecDeque::new(),
+            input_error: None,
+            output_error: None,
+            mailbox: None,
+            on_ready: None,
+        }
+    }
+}
+
+impl<S> Default for Extras<S> {
+    fn default() -> Self {
+        Extras {
+            portable: PortableExtras::default(),
+            alarm: None,
+            reason: None,
+            dial: None,
+            upgrade: None,
+            departure: None,
+            job: None,
+            links: Links::default(),
+            relay: None,
+            loops_behind: 0,
+            unread_at_drain: 0,
+        }
+    }
+}
+
+impl<S> Conn<S> {
+    fn new(stream: Stream, (pipeline, handler): Parts<S>) -> Conn<S> {
+        Conn {
+            stream,
+            pipeline,
+            handler: Some(handler),
+            extras: None,
+            registration: Registration::None,
+            dirty: DirtyMark::default(),
+            charge: Charge::default(),
+            notices: QueuedNotices::default(),
+            sent_directly_in: u16::MAX,
+        }
+    }
+
+    fn extras(&mut self) -> &mut Extras<S> {
+        self.extras.get_or_insert_default()
+    }
+
+    #[inline]
+    fn layers(&self) -> Option<&Layers> {
+        self.extras.as_ref()?.portable.layers.as_ref()
+    }
+
+    /// Adds up `measure` over its own output queue and its layers'.
+    #[inline]
+    fn sum(&self, measure: fn(&Outbound) -> usize) -> usize {
+        let own = self.stream.output.as_deref().map_or(0, measure);
+        let Some(layers) = self.layers() else { return own };
+        layers.queues().map(measure).fold(own, usize::saturating_add)
+    }
+
+    #[inline]
+    fn backlog(&self) -> usize {
+        self.sum(Outbound::backlog)
+    }
+
+    #[inline]
+    fn output_memory(&self) -> usize {
+        self.sum(Outbound::memory)
+    }
+
+    fn buffers(&self) -> Buffers {
+        Buffers {
+            has_input: self.stream.input.is_some(),
+            has_output: self.backlog() > 0,
+            has_layers: self.layers().is_some(),
+        }
+    }
+}
+
+impl<S> Entry<'_, S> {
+    #[inline]
+    fn state(&self) -> &State {
+        &self.conn.stream.state
+    }
+
+    /// Returns the state, and has the channel settled at the end of the turn.
+    #[inline]
+    fn change(&mut self) -> &mut State {
+        self.mark_dirty();
+        &mut self.conn.stream.state
+    }
+
+    #[inline]
+    fn mark_dirty(&mut self) {
+        self.common.dirty.add(self.key, &mut self.conn.dirty);
+    }
+
+    #[inline]
+    fn has_input(&self) -> bool {
+        self.conn.stream.input.is_some()
+    }
+
+    fn set_hold(&mut self, hold: Hold, is_held: bool) {
+        let inflow = &mut self.change().inflow;
+        if is_held { inflow.hold(hold) } else { _ = inflow.release(hold) }
+    }
+
+    /// Runs user code where the loop is out of reach. A panic becomes the error, and is reported.
+    #[inline(always)]
+    fn guard<R>(
+        &mut self,
+        culprit: &'static str,
+        run: impl FnOnce(&mut Self) -> std::io::Result<R>,
+    ) -> std::io::Result<R> {
+        crate::unwind::catch(
+            #[inline(always)]
+            || run(self),
+        )
+        .unwrap_or_else(|panic| {
+            self.common.panics.push((culprit, panic.clone()));
+            Err(panic.into())
+        })
+    }
+}
+
+impl<S> Context<S> {
+    #[inline]
+    fn streams(&mut self) -> &mut Streams<S> {
+        &mut self.channels().streams
+    }
+
+    #[inline]
+    fn entry(&mut self, key: Key) -> Option<Entry<'_, S>> {
+        self.entry_and_selector(key).map(|(entry, _)| entry)
+    }
+
+    #[inline]
+    fn entry_and_selector(&mut self, key: Key) -> Option<(Entry<'_, S>, &mut dyn Selector)> {
+        let (channels, selector) = self.channels_and_selector();
+        let (streams, budget) = (&mut channels.streams, &mut channels.budget);
+        let conn = streams.table.get_mut(key)?;
+        Some((Entry { key, conn, common: &mut streams.common, budget }, selector))
+    }
+}
