@@ -25,11 +25,6 @@ impl Handler for Side {
         unreachable!("a relayed channel has no messages")
     }
 
-    /// A transfer that is under way may finish, until the shutdown's timeout.
-    fn on_drain(&mut self, _: &mut Channel, _: &mut ()) -> io::Result<()> {
-        Ok(())
-    }
-
     fn on_close(&mut self, _: &mut Channel, _: &mut (), reason: CloseReason) {
         reason.error().into_iter().for_each(|error| log::info!("{error}"));
     }

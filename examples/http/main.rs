@@ -46,6 +46,8 @@ impl Handler<Site> for Connection {
     fn on_error(&mut self, ch: &mut Channel<Response, Site>, _: &mut Site, error: &io::Error) {
         let status = match (error.kind(), error.get_ref().and_then(|cause| cause.downcast_ref())) {
             (_, Some(&status)) => status,
+            // Between requests there is nothing that a clean end could cut short.
+            (io::ErrorKind::TimedOut, _) if ch.queued_output() == 0 => return ch.close(),
             (io::ErrorKind::TimedOut, _) => return,
             (io::ErrorKind::UnexpectedEof, _) => BAD_REQUEST,
             _ => Status("500 Internal Server Error"),

@@ -107,10 +107,11 @@ fn a_close_waits_for_as_long_as_the_peer_makes_progress() {
 }
 
 #[test]
-fn a_peer_that_keeps_sending_cannot_hold_a_closed_channel() {
-    let (mut test, id, log) = simulate(defaults().linger(secs(5)), Raw, passive);
+fn a_peer_that_keeps_sending_holds_a_closed_channel_for_three_seconds() {
+    let (mut test, id, log) = simulate(defaults(), Raw, passive);
     act(&mut test, id, |ch| ch.close());
-    for _ in 0..10 {
+    for _ in 0..6 {
+        assert_eq!(log.events(), [Open]);
         test.feed(id, b"x");
         test.advance(ms(500));
     }

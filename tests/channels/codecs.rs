@@ -146,7 +146,8 @@ fn the_channel_caps_an_unfinished_frame_whatever_the_codec_allows() {
     test.feed(id, &[0; 10]);
     assert_eq!(log.events(), [Open]);
     test.feed(id, &[0]);
-    assert_eq!(log.events(), [Open, Fault(Own(Error::FrameTooLong { limit: 10 }))]);
+    let too_long = Own(Error::FrameTooLong { limit: 10 });
+    assert_eq!(log.events(), [Open, Fault(too_long.clone()), Closed(too_long)]);
 }
 
 #[test]

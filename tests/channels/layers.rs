@@ -152,3 +152,37 @@ fn nor_do_they_when_a_lower_layer_has_already_ended_the_input() {
         assert_eq!(log.events(), [Open, Handshake, message("START"), Closed(Io(expected))]);
     }
 }
+
+#[test]
+fn a_half_close_waits_for_the_handshake_even_with_nothing_queued() {
+    let (mut test, id, log) = simulate(shifted(), Raw, passive);
+    act(&mut test, id, |ch| ch.shutdown_output());
+    test.advance(secs(5));
+    assert_eq!((test.output(id), test.has_output_ended(id)), (b"+".to_vec(), false));
+    test.feed(id, b"+b");
+    assert_eq!((test.output(id), test.has_output_ended(id)), (b"\0".to_vec(), true));
+    assert_eq!(log.messages(), [b"a"]);
+}
+
+#[test]
+fn a_close_with_nothing_queued_gives_a_silent_peers_handshake_a_second() {
+    let (mut test, id, log) = simulate(shifted(), Raw, passive);
+    act(&mut test, id, |ch| ch.close());
+    test.advance(secs(1));
+    assert_eq!((test.output(id), log.closed()), (b"+".to_vec(), Finished));
+}
+
+#[test]
+fn a_codec_searches_afresh_what_a_new_layer_has_made_of_its_unfinished_frame() {
+    fn check<C: Framing>(codec: C) {
+        let (mut test, id, log) = simulate(defaults(), codec, passive);
+        test.feed(id, b"+pof\x0buxp\x0b");
+        act(&mut test, id, |ch| ch.hold("test"));
+        act(&mut test, id, |ch| ch.add_layer(shift(1))).unwrap();
+        test.feed(id, b"uisff\x0b");
+        act(&mut test, id, |ch| ch.release("test"));
+        assert_eq!(log.messages(), [&b"one"[..], b"two", b"three"]);
+    }
+    check(Lines::default());
+    check(netloop::codec::Delimited::new(b"\n", 99));
+}

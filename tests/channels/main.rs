@@ -9,7 +9,11 @@ mod closing;
 mod codecs;
 mod datagrams;
 mod edges;
+mod failures;
 mod flow;
+mod handles;
+mod hang_ups;
+mod holds;
 mod layers;
 mod long_turns;
 mod panics;
@@ -25,3 +29,4 @@ mod timeouts;
 #[cfg(feature = "rustls")]
 mod tls;
 mod unix;
+mod upgrades;

@@ -132,7 +132,7 @@ fn a_panic_in_an_offloaded_job_fails_its_channel() {
     let (live, peer) = Live::tcp(defaults(), passive);
     live.act(|ch| ch.offload_in_order(|| panic!("boom"), |_: &mut Probe<Raw>, _, _, ()| Ok(())))
         .unwrap();
-    read_to_end(peer);
+    assert_eq!(read_to_reset(peer), b"");
     assert_eq!(live.log.closed(), boom());
     assert_survived(&live.group, 1);
 }

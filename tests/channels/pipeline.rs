@@ -20,7 +20,18 @@ fn events_come_in_order_with_one_end_for_each_batch() {
     let (a, b, c) = (message("a"), message("b"), message("cc"));
     assert_eq!(
         log.all(),
-        [Open, a, b, ReadComplete, c, ReadComplete, User(7), End, Closed(Finished)]
+        [
+            Open,
+            a,
+            b,
+            ReadComplete,
+            c,
+            ReadComplete,
+            User(7),
+            HungUp(netloop::HangUp::Fin),
+            End,
+            Closed(Finished)
+        ]
     );
 }
 

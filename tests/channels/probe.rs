@@ -15,7 +15,7 @@ use std::time::Duration;
 use netloop::codec::Raw;
 use netloop::{
     Channel, ChannelHandle, ChannelId, ChannelOptions, Client, CloseReason, Error, EventLoopGroup,
-    Handler, Listener, Pipeline, TestLoop, Timeout,
+    Handler, HangUp, Listener, Pipeline, TestLoop, Timeout,
 };
 use socket2::SockRef;
 
@@ -31,6 +31,7 @@ pub enum Seen {
     Handshake,
     Writable(bool),
     Sent(u64),
+    HungUp(HangUp),
     End,
     Timer,
     TimedOut(Timeout),
@@ -80,9 +81,10 @@ impl Log {
         self.seen.lock().unwrap().clone()
     }
 
-    /// Leaves out the ends of batches, which depend on how the kernel splits the input.
+    /// Leaves out the ends of batches and the hang-ups, whose places depend on how the kernel splits the
+    /// input.
     pub fn events(&self) -> Vec<Seen> {
-        self.all().into_iter().filter(|seen| *seen != ReadComplete).collect()
+        self.all().into_iter().filter(|seen| !matches!(seen, ReadComplete | HungUp(_))).collect()
     }
 
     pub fn messages(&self) -> Vec<Vec<u8>> {
@@ -132,6 +134,8 @@ impl Log {
         Probe { log: self.clone(), script: Box::new(script), codec: PhantomData }
     }
 }
+
+pub type Action = fn(&mut Channel);
 
 pub trait Script: FnMut(&mut Channel, &Seen) -> io::Result<()> + Send + 'static {}
 
@@ -189,6 +193,7 @@ impl<C: Framing> Handler for Probe<C> {
         on_handshake() => Handshake;
         on_writability(is_writable: bool) => Writable(is_writable);
         on_sent(tag: u64) => Sent(tag);
+        on_hang_up(how: HangUp) => HungUp(how);
         on_end_of_input() => End;
         on_timer() => Timer;
         on_timeout(timeout: Timeout) => TimedOut(timeout);
@@ -287,6 +292,14 @@ pub fn on_loop<R: Send + 'static>(
 ) -> R {
     let (home, id) = handle.location().expect("the channel is on a loop");
     resolve(home.submit(move |cx, _| action(&mut cx.channel(id).unwrap()))).unwrap()
+}
+
+pub fn shut_down(test: &mut TestLoop) -> netloop::Promise<netloop::ShutdownReport> {
+    test.with(|cx, _| cx.loop_handle().shutdown_gracefully(ms(0), PATIENCE))
+}
+
+pub fn drained_and_cut(report: io::Result<netloop::ShutdownReport>) -> (usize, usize) {
+    report.map(|report| (report.channels_drained, report.channels_cut)).unwrap()
 }
 
 pub fn defaults() -> ChannelOptions {

@@ -3,8 +3,8 @@
 use std::io::{ErrorKind, Read, Write};
 use std::net::{Shutdown::Write as Output, TcpStream};
 
-use netloop::Server;
 use netloop::codec::{Lines, Raw};
+use netloop::{ChannelId, Server, TestLoop};
 
 use crate::probe::*;
 
@@ -94,7 +94,7 @@ fn closing_one_side_closes_the_other_in_good_order() {
 #[test]
 fn a_proxy_relays_to_an_upstream_that_is_still_connecting_or_never_does() {
     let (group, (refusing, _held)) = (group_of(1), refusing_address());
-    for (upstream, expected) in [(serve_echo(Server::new(&group)), "early"), (refusing, "")] {
+    for upstream in [serve_echo(Server::new(&group)), refusing] {
         let (listener, _) = serve(Server::new(&group), move |ch, seen| {
             if *seen == Open {
                 let (client, upstream) = (ch.id(), ch.connect(upstream, Raw, Echo)?);
@@ -103,8 +103,12 @@ fn a_proxy_relays_to_an_upstream_that_is_still_connecting_or_never_does() {
             Ok(())
         });
         let mut client = connect(address_of(&listener));
-        client.write_all(b"early").and_then(|()| client.shutdown(Output)).unwrap();
-        assert_eq!(read_to_end(client), expected.as_bytes());
+        if upstream == refusing {
+            assert_eq!(read_to_reset(client), b"");
+        } else {
+            client.write_all(b"early").and_then(|()| client.shutdown(Output)).unwrap();
+            assert_eq!(read_to_end(client), b"early");
+        }
     }
 }
 
@@ -148,4 +152,60 @@ fn a_refusal_in_mid_upload_reaches_the_uploader() {
     });
     assert_eq!(read_exactly(&left, 9), b"too large");
     assert_eq!(refusal(left.read(&mut [0])), Io(ErrorKind::ConnectionReset));
+}
+
+/// Two relayed channels on a test loop, and the log of both.
+fn simulated_relay(script: impl Script + Clone) -> (TestLoop, [ChannelId; 2], Log) {
+    let (mut test, log) = (TestLoop::new(()), Log::default());
+    let [a, b] = [(); 2].map(|()| test.open(Raw, log.probe(script.clone())));
+    test.with(|cx, _| cx.relay(a, b)).unwrap();
+    (test, [a, b], log)
+}
+
+#[test]
+fn a_relay_keeps_its_back_pressure_through_an_unlink() {
+    let (mut test, [a, b], _) = simulated_relay(passive);
+    assert!(!test.with(|cx, _| cx.unlink(a, b) | cx.unlink(b, a)));
+    test.set_window(b, 0);
+    test.feed(a, &pattern(20 * MIB));
+    assert!(act(&mut test, b, |ch| ch.queued_output()) <= 128 << 10);
+    test.set_window(b, usize::MAX);
+    assert!(test.output(b) == pattern(20 * MIB));
+}
+
+#[test]
+fn by_default_a_shutdown_lets_a_relay_finish_and_resets_one_that_does_not() {
+    for finishes in [true, false] {
+        let mut test = TestLoop::new(());
+        let [a, b] = [(); 2].map(|()| test.open(Raw, Echo));
+        test.with(|cx, _| cx.relay(a, b)).unwrap();
+        let report = shut_down(&mut test);
+        test.feed(a, b"more");
+        if finishes {
+            [a, b].into_iter().for_each(|id| test.end_input(id));
+        }
+        test.advance(PATIENCE);
+        assert_eq!((test.output(b), test.was_reset(b)), (b"more".to_vec(), !finishes));
+        assert_eq!(drained_and_cut(resolve(report)), if finishes { (2, 0) } else { (0, 2) });
+    }
+}
+
+#[test]
+fn a_handler_that_closes_a_relay_at_a_drain_resets_it_and_it_counts_as_cut() {
+    let (mut test, [a, b], log) = simulated_relay(polite);
+    test.feed(a, b"part");
+    assert_eq!(drained_and_cut(resolve(shut_down(&mut test))), (0, 2));
+    assert_eq!(
+        (test.was_reset(a), test.was_reset(b), log.count(&Closed(Shutdown))),
+        (true, true, 2)
+    );
+}
+
+#[test]
+fn a_close_that_drops_bytes_which_were_waiting_to_pass_is_a_reset() {
+    let (mut test, [a, b], log) = simulated_relay(passive);
+    act(&mut test, a, |ch| ch.pause());
+    test.feed(a, b"the rest");
+    act(&mut test, b, |ch| ch.close());
+    assert!(test.was_reset(b) && log.count(&Closed(Aborted)) == 1);
 }

@@ -3,13 +3,9 @@
 use std::io::{ErrorKind, Read, Write};
 
 use netloop::codec::{Lines, Raw};
-use netloop::{EventLoopGroup, Server, ShutdownReport};
+use netloop::{Context, EventLoopGroup, Server, ShutdownReport};
 
 use crate::probe::*;
-
-fn drained_and_cut(report: std::io::Result<ShutdownReport>) -> (usize, usize) {
-    report.map(|report| (report.channels_drained, report.channels_cut)).unwrap()
-}
 
 fn begin(group: &EventLoopGroup) -> netloop::Promise<ShutdownReport> {
     group.shutdown_gracefully(ms(0), 2 * PATIENCE)
@@ -144,4 +140,123 @@ fn a_drain_waits_for_every_reply_that_is_owed() {
     }
     assert_eq!(log.events(), [Open, message("a"), message("b"), Drain]);
     assert_eq!((test.output(id), test.has_output_ended(id)), (b"1\n2\n".to_vec(), true));
+}
+
+#[test]
+fn a_shutdown_comes_after_the_tasks_submitted_before_it_on_any_loop() {
+    for writing_loop in 0..2 {
+        let (group, (ours, theirs)) = (group_of(2), tcp_pair());
+        let handle =
+            resolve(netloop::Client::new(&group[0]).register(ours, || (Raw, Echo))).unwrap();
+        let (release, gate) = std::sync::mpsc::channel::<()>();
+        group[writing_loop].execute(move |_, _| _ = gate.recv()).unwrap();
+        for _ in 0..5000 {
+            let handle = handle.clone();
+            group[writing_loop].execute(move |_, _| handle.write(*b"x").unwrap()).unwrap();
+        }
+        let report = begin(&group);
+        drop(release);
+        assert_eq!(read_to_end(theirs).len(), 5000);
+        assert_eq!(drained_and_cut(resolve(report)), (1, 0));
+    }
+}
+
+#[test]
+fn a_stuck_loop_does_not_keep_its_siblings_from_draining() {
+    let (group, (ours, theirs), (_release, gate)) =
+        (group_of(2), tcp_pair(), std::sync::mpsc::channel::<()>());
+    resolve(netloop::Client::new(&group[0]).register(ours, || (Raw, Echo))).unwrap();
+    group[1].execute(move |_, _| _ = gate.recv()).unwrap();
+    drop(begin(&group));
+    assert_eq!(read_to_end(theirs), b"");
+}
+
+#[test]
+fn a_loop_with_no_channels_stays_for_the_siblings_that_ask_it_even_if_it_had_not_started() {
+    for has_started in [true, false] {
+        let (group, (ours, mut theirs), log) = (group_of(2), tcp_pair(), Log::default());
+        if has_started {
+            group[1].start().unwrap();
+        }
+        let shard = group[1].clone();
+        let probe = log.probe(move |ch, seen| {
+            let (id, home) = (ch.id(), ch.loop_handle().clone());
+            let answer = move |cx: &mut Context, _: &mut ()| {
+                let mut ch = cx.channel(id).unwrap();
+                ch.write(b"answer").map(|()| ch.resume()).unwrap();
+            };
+            match seen {
+                Open => ch.pause_for_reply(),
+                Message(_) => {
+                    ch.pause_for_reply();
+                    ch.execute_on(&shard, move |_, _| home.execute(answer).unwrap())?;
+                }
+                _ => {}
+            }
+            polite(ch, seen)
+        });
+        theirs.write_all(&b"ask\n".repeat(20)).unwrap();
+        let handle = netloop::Client::new(&group[0]).register(ours, || (Lines::default(), probe));
+        let (handle, report) = (resolve(handle).unwrap(), begin(&group));
+        wait_until("the drain begins", || !on_loop(&handle, |ch| ch.is_serving()));
+        on_loop(&handle, |ch| ch.resume());
+        assert_eq!(read_to_end(theirs), b"answer\n".repeat(20));
+        assert_eq!(drained_and_cut(resolve(report)), (1, 0));
+    }
+}
+
+#[test]
+fn input_behind_a_link_is_delivered_before_either_end_is_told_to_drain() {
+    let (mut test, sink, _) = simulate(defaults().water_marks(0, 1), Raw, polite);
+    let (source, log) = open(&mut test, defaults(), Lines::default(), move |ch, seen| match seen {
+        Message(line) => ch.channel(sink)?.write(line),
+        _ => polite(ch, seen),
+    });
+    test.with(|cx, _| cx.link(source, sink)).unwrap();
+    test.set_window(sink, 8);
+    // The second hundred stay in the socket.
+    (0..2).for_each(|_| test.feed(source, &b"go\n".repeat(100)));
+    let report = shut_down(&mut test);
+    assert_eq!((read_all(&mut test, sink).len(), log.messages().len()), (400, 200));
+    test.advance(secs(1));
+    assert_eq!(drained_and_cut(resolve(report)), (2, 0));
+}
+
+#[test]
+fn a_drain_that_drops_input_or_meets_a_failure_counts_as_a_cut() {
+    let mut test = netloop::TestLoop::new(());
+    let [paused, unfinished, failed, idle] =
+        [(); 4].map(|()| open(&mut test, defaults(), Lines::default(), echo));
+    act(&mut test, paused.0, |ch| ch.pause());
+    test.set_window(failed.0, 0);
+    for (id, input) in [(paused.0, &b"held\n"[..]), (unfinished.0, b"half"), (failed.0, b"echo\n")]
+    {
+        test.feed(id, input);
+    }
+    let report = shut_down(&mut test);
+    test.reset(failed.0);
+    test.advance(secs(1));
+    let reasons = [paused, unfinished, failed, idle].map(|(_, log)| log.closed());
+    assert_eq!(reasons, [Shutdown, Shutdown, Io(ErrorKind::ConnectionReset), Finished]);
+    assert_eq!(drained_and_cut(resolve(report)), (1, 3));
+}
+
+#[test]
+fn a_channel_connected_during_the_drain_is_told_to_drain() {
+    let ((live, _peer), late) = (Live::tcp(defaults(), passive), Log::default());
+    let (server, probe) = (std::net::TcpListener::bind(ANY_PORT).unwrap(), late.probe(passive));
+    let (_report, address) = (begin(&live.group), server.local_addr().unwrap());
+    live.log.wait_for(Drain);
+    live.act(move |ch| ch.connect(address, Raw, probe).unwrap());
+    late.wait_for(Drain);
+}
+
+#[test]
+fn a_channel_whose_job_outlasts_the_shutdown_is_cut_and_not_failed() {
+    let ((live, peer), (_release, gate)) =
+        (Live::tcp(defaults(), polite), std::sync::mpsc::channel::<()>());
+    live.act(|ch| ch.offload_in_order(move || gate.recv(), |_: &mut Probe<Raw>, _, _, _| Ok(())))
+        .unwrap();
+    assert_eq!(drained_and_cut(resolve(live.group.shutdown_gracefully(ms(0), ms(20)))), (0, 1));
+    assert_eq!((live.log.events(), read_to_reset(peer)), (vec![Open, Closed(Shutdown)], vec![]));
 }

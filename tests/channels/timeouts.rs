@@ -1,9 +1,9 @@
 //! A channel's timer, and its read, write and idle timeouts.
 
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
 
 use netloop::codec::Raw;
-use netloop::{TestLoop, Timeout};
+use netloop::{EventLoop, TestLoop, Timeout};
 
 use crate::probe::*;
 
@@ -134,4 +134,44 @@ fn timeouts_can_be_turned_on_and_off_on_a_live_channel() {
     });
     test.advance(secs(5));
     assert_eq!(log.events(), [Open, TimedOut(Timeout::Idle)]);
+}
+
+#[test]
+fn a_timeout_that_comes_due_in_a_slow_turn_looks_for_input_first() {
+    for options in [defaults().read_timeout(ms(300)), defaults().idle_timeout(ms(300))] {
+        let (mut event_loop, (ours, mut theirs)) = (EventLoop::new(()).unwrap(), tcp_pair());
+        let log = Log::default();
+        event_loop.register_with(ours, &options, Raw, log.probe(passive)).unwrap();
+        let (slow, mut trigger) = unix_pair();
+        let stall = Log::default().probe(move |ch, seen| {
+            if let Message(_) = seen {
+                theirs.write_all(b"alive")?;
+                // With a task waiting, the timers' phase reads the clock afresh.
+                ch.execute(|_, _| ())?;
+                std::thread::sleep(ms(350));
+            }
+            Ok(())
+        });
+        event_loop.register(slow, Raw, stall).unwrap();
+        poll_turns(&mut event_loop, 1);
+        trigger.write_all(b"!").unwrap();
+        poll_turns(&mut event_loop, 2);
+        assert_eq!(log.events(), [Open, message("alive")]);
+    }
+}
+
+/// Elsewhere the kernel may not say how much it holds.
+#[test]
+#[cfg(target_os = "linux")]
+fn a_reader_that_drains_the_kernels_queue_is_not_idle_and_one_that_stops_is() {
+    let (ours, peer) = unix_pair();
+    let live = Live::adopt(ours, defaults().idle_timeout(secs(1)), Raw, passive);
+    // The kernel frees what has been read one send at a time.
+    live.act(|ch| (0..40).try_for_each(|_| ch.write_and_flush(&[0; 1000]))).unwrap();
+    for _ in 0..30 {
+        std::thread::sleep(ms(80));
+        read_exactly(&peer, 1000);
+    }
+    assert_eq!(live.log.events(), [Open]);
+    live.log.wait_for(TimedOut(Timeout::Idle));
 }

@@ -26,13 +26,17 @@ fn certificate() -> CertificateDer<'static> {
 }
 
 fn server_end() -> std::io::Result<Tls> {
+    Tls::server(server_config().into())
+}
+
+fn server_config() -> ServerConfig {
     let key = PrivateKeyDer::from_pem_slice(include_bytes!("../certs/localhost.key")).unwrap();
     let builder =
         ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
     let mut config =
         builder.unwrap().with_no_client_auth().with_single_cert(vec![certificate()], key).unwrap();
     config.alpn_protocols = vec![b"h2".to_vec(), b"echo".to_vec()];
-    Tls::server(config.into())
+    config
 }
 
 fn client_config(version: &'static SupportedProtocolVersion) -> Arc<ClientConfig> {
@@ -294,4 +298,66 @@ fn data_that_comes_with_the_end_of_the_handshake_outlives_a_reset() {
     live.act(move |ch| crate::resets::refuse(ch, peer, &records));
     live.log.closed();
     assert_eq!(live.log.messages(), [b"last words"]);
+}
+
+#[test]
+fn a_failure_or_a_timeout_after_half_a_body_sends_no_close_notify() {
+    for fails_at in [ReadComplete, TimedOut(netloop::Timeout::Idle)] {
+        let (live, mut peer) = pair(&version::TLS13, move |ch, seen| match seen {
+            Message(_) => ch.write(b"half").and(ch.set_options(ch.options().idle_timeout(ms(20)))),
+            _ if *seen == fails_at => Err(ErrorKind::TimedOut.into()),
+            _ => Ok(()),
+        });
+        peer.write_all(b"GET").unwrap();
+        assert_eq!(read_to_reset(peer), b"half");
+        assert_eq!(live.log.closed(), Io(ErrorKind::TimedOut));
+    }
+}
+
+#[test]
+fn a_client_that_reads_its_page_and_leaves_has_finished_whichever_end_closes_first() {
+    for round in 0..20 {
+        let (live, mut peer) = pair(&version::TLS13, move |ch, seen| match seen {
+            Message(_) if round % 2 == 0 => ch.write(b"page").map(|()| ch.close()),
+            Message(_) => ch.write(b"page"),
+            _ => polite(ch, seen),
+        });
+        peer.write_all(b"GET").unwrap();
+        assert_eq!(read_exactly(&mut peer, 4), b"page");
+        say_goodbye(&mut peer);
+        drop(peer);
+        assert_eq!(live.log.closed(), Finished, "round {round}");
+    }
+}
+
+#[test]
+fn early_data_is_delivered_once_the_handshake_has_ended() {
+    let mut server = server_config();
+    server.max_early_data_size = 1024;
+    let (server, mut client) = (Arc::new(server), (*client_config(&version::TLS13)).clone());
+    client.enable_early_data = true;
+    let (client, options) =
+        (Arc::new(client), defaults().layer(move || Tls::server(server.clone())));
+    let (mut test, mut accepted) = (netloop::TestLoop::new(()), Vec::new());
+    // The first connection gets the ticket that the second resumes with.
+    for _ in 0..2 {
+        let (id, log) = open(&mut test, options.clone(), Raw, passive);
+        let mut peer =
+            ClientConnection::new(client.clone(), "localhost".try_into().unwrap()).unwrap();
+        peer.early_data().into_iter().for_each(|mut early| early.write_all(b"early").unwrap());
+        for flight in 0..2 {
+            let mut wire = Vec::new();
+            while peer.write_tls(&mut wire).unwrap() > 0 {}
+            test.feed(id, &wire);
+            assert!(flight > 0 || log.events() == [Open]);
+            let answer = test.output(id);
+            let mut answer = &answer[..];
+            while !answer.is_empty() {
+                peer.read_tls(&mut answer).unwrap();
+                peer.process_new_packets().unwrap();
+            }
+        }
+        accepted.push((peer.is_early_data_accepted(), log.messages().concat()));
+    }
+    assert_eq!(accepted, [(false, vec![]), (true, b"early".to_vec())]);
 }

@@ -138,6 +138,15 @@ pub fn assert_echoes(mut stream: impl io::Read + Write, message: &[u8]) {
     assert!(reply == message, "the echo differs");
 }
 
+/// Returns what comes before a reset, which must come.
+#[track_caller]
+pub fn read_to_reset(mut stream: impl io::Read) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    let ending = stream.read_to_end(&mut bytes).map_err(|error| error.kind());
+    assert_eq!(ending, Err(io::ErrorKind::ConnectionReset));
+    bytes
+}
+
 pub fn random_bytes(seed: u64, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
     fastrand::Rng::with_seed(seed).fill(&mut bytes);

@@ -45,9 +45,9 @@ fn udp_echo_answers_each_peer_with_its_own_datagram() {
 fn tls_echo_answers_plain_text_with_an_alert() {
     let keys = ["--cert", "tests/certs/localhost.crt", "--key", "tests/certs/localhost.key"];
     let echo = Example::start("tls_echo", &keys);
-    let (mut client, mut record) = (echo.connect(), Vec::new());
+    let mut client = echo.connect();
     client.write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
-    client.read_to_end(&mut record).unwrap();
+    let record = crate::common::read_to_reset(client);
     assert!(matches!(record[..], [21, 3, _, 0, 2, 2, _]), "no fatal alert: {record:?}");
 }
 

@@ -1,13 +1,14 @@
 //! Shutdown and signals.
 
-use std::io::Read;
+use std::io::{Read, Write};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use netloop::{
-    Error, EventLoop, EventLoopGroup, LoopHandle, LoopOptions, Server, Signal, Status, TestLoop,
+    Context, Error, EventLoop, EventLoopGroup, Interest, LoopHandle, LoopOptions, Next, Server,
+    Signal, Status, TestLoop, Threads, Trigger,
 };
 use nix::sys::signal::{SIGINT, SIGTERM, SIGUSR2, raise};
 
@@ -149,11 +150,43 @@ fn a_panic_can_be_made_to_stop_the_whole_group() {
 }
 
 #[test]
-fn a_group_can_be_dropped_on_its_own_loop() {
+fn a_group_that_is_dropped_on_its_own_loop_waits_for_no_thread() {
     let group = group_of(2);
-    let handle = group.handle().clone();
-    handle.execute(move |_, _| drop(group)).unwrap();
+    let (handle, stalled) = (group.handle().clone(), stall(&group[1]));
+    resolve(handle[0].submit(move |_, _| drop(group))).unwrap();
+    drop(stalled);
     assert!(handle.await_termination(PATIENCE).unwrap());
+}
+
+#[test]
+fn a_group_that_is_dropped_on_one_of_its_threads_does_not_join_that() {
+    let (owner, (dropped, has_dropped)) =
+        (Arc::new(Mutex::new(None::<EventLoopGroup>)), mpsc::channel());
+    let for_hook = Arc::clone(&owner);
+    let threads = Threads::default().on_stop(move |_| {
+        drop(for_hook.lock().unwrap().take());
+        dropped.send(()).unwrap();
+    });
+    let group = EventLoopGroup::builder().threads(1).thread_factory(threads).build().unwrap();
+    let handle = group[0].clone();
+    *owner.lock().unwrap() = Some(group);
+    resolve(handle.submit(|cx, _| drop(cx.loop_handle().shutdown_now()))).unwrap();
+    has_dropped.recv_timeout(PATIENCE).unwrap();
+}
+
+#[test]
+fn a_watched_descriptor_can_hear_of_the_drain_and_hold_it_open() {
+    let mut event_loop = EventLoop::new(0).unwrap();
+    let [(held, mut peer), (plain, _other)] = [(); 2].map(|()| crate::descriptors::pair());
+    let close = |_: &_, _, _: &mut Context<u32>, _: &mut u32| Ok(Next::Close);
+    let held = event_loop.watch(held, Interest::READ, Trigger::Level, close).unwrap();
+    event_loop.watch(plain, Interest::READ, Trigger::Level, close).unwrap();
+    event_loop.drain_with(held, |_, drains| *drains += 1).unwrap();
+    let end = event_loop.loop_handle().shutdown_gracefully(ms(0), PATIENCE);
+    assert_sleeps(&mut event_loop);
+    assert_eq!((*event_loop.state(), end.is_resolved()), (1, false));
+    peer.write_all(b"done").unwrap();
+    assert_eq!(event_loop.run().unwrap().watches_cut, 1);
 }
 
 #[test]

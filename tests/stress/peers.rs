@@ -222,8 +222,7 @@ fn a_huge_length_is_refused_at_its_header() {
             for length in [u64::MAX, u64::MAX - 7, 1 << 63, 1 << 32, 1 << 30] {
                 let mut peer = connect(scene.address);
                 peer.write_all(&length.to_be_bytes()).unwrap();
-                assert_eq!(peer.read(&mut [0]).unwrap(), 0);
-                drop(peer);
+                assert_eq!(read_to_reset(peer), b"");
                 assert!(is_too_long(&scene.next_failure()));
             }
             scene.assert_memory_peaked_under(0);

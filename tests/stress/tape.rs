@@ -7,8 +7,14 @@ use std::sync::{Arc, LazyLock};
 /// A prime, so that no buffer's size is a multiple of it.
 const PERIOD: usize = 1_000_003;
 
-static BYTES: LazyLock<Vec<u8>> =
-    LazyLock::new(|| crate::common::random_bytes(1, PERIOD).repeat(2));
+/// No tape holds these two, so a layer can send them between its bytes.
+pub const HELLO: u8 = 0xfe;
+pub const GOODBYE: u8 = 0xff;
+
+static BYTES: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let bytes = crate::common::random_bytes(1, PERIOD).into_iter().map(|byte| byte % HELLO);
+    bytes.collect::<Vec<u8>>().repeat(2)
+});
 
 /// The same bytes in a file, which has no name.
 pub static FILE: LazyLock<Arc<File>> = LazyLock::new(|| {

@@ -32,7 +32,7 @@ fn a_relay_passes_every_byte_and_then_the_end() {
         println!("seed {seed}");
         let (mut rng, group) = (fastrand::Rng::with_seed(seed), group_of(1));
         resolve(group.submit(move |_, _| faults::inject_on_this_thread(seed, false))).unwrap();
-        let options = super::random_options(&mut rng);
+        let options = super::random::random_options(&mut rng);
         let server = Server::new(&group).options(options.clone());
         let echo = serve_echo(server.clone());
         let front =

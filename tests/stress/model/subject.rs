@@ -1,183 +1,84 @@
 //! The handler under test: it does as it is told, and checks each callback against its record.
 
 use std::any::Any;
-use std::collections::VecDeque;
-use std::io;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, Instant};
+use std::{fmt, io};
 
-use netloop::{Bytes, Channel, ChannelHandle, CloseReason, Error, Handler, LoopHandle};
+use netloop::{Channel, ChannelId, CloseReason, Error, Handler, HangUp, LoopHandle, Timeout};
 
-use super::pipeline::{Pieces, Transparent};
-use crate::tape::{self, Tape};
+use super::command::Command;
+use super::pipeline::Pieces;
+use super::record::{Access, Ended, OnDrain, OnError, Record};
 
-#[derive(Debug)]
-pub enum Command {
-    Write(usize),
-    WriteShared(usize),
-    WriteFile(usize),
-    /// A write that fails after it has put bytes, none of which may go out.
-    WriteInVain,
-    AddLayer,
-    Flush,
-    Mark,
-    Pause,
-    /// Pauses from within the next `on_read`.
-    PauseLater,
-    Resume,
-    SetTimer(Duration),
-    ClearTimer,
-    Move(LoopHandle),
-    HalfClose,
-    Close,
-    Abort,
+#[derive(Clone)]
+pub struct Subject {
+    record: Arc<Mutex<Record>>,
+    generation: usize,
 }
-
-/// The reference model of one channel.
-#[derive(Debug)]
-pub struct Record {
-    pub read: Tape,
-    pub written: Tape,
-    pub handle: Option<ChannelHandle>,
-    pub commands_done: usize,
-    pub marks: VecDeque<u64>,
-    pub timer: Option<Instant>,
-    pub moving_to: Option<LoopHandle>,
-    pub is_paused: bool,
-    pub has_input_ended: bool,
-    pub has_output_ended: bool,
-    pub is_closing: bool,
-    pub is_aborted: bool,
-    pub reason: Option<CloseReason>,
-    home: Option<LoopHandle>,
-    pauses_on_read: bool,
-    is_writable: bool,
-}
-
-#[derive(Clone, Debug)]
-pub struct Subject(Arc<Mutex<Record>>);
 
 impl Subject {
-    pub fn new(read: Tape, written: Tape) -> Subject {
-        Subject(Arc::new(Mutex::new(Record {
-            read,
-            written,
-            handle: None,
-            commands_done: 0,
-            marks: VecDeque::new(),
-            timer: None,
-            moving_to: None,
-            is_paused: false,
-            has_input_ended: false,
-            has_output_ended: false,
-            is_closing: false,
-            is_aborted: false,
-            reason: None,
-            home: None,
-            pauses_on_read: false,
-            is_writable: true,
-        })))
+    pub fn new(record: Record) -> Subject {
+        Subject { record: Arc::new(Mutex::new(record)), generation: 0 }
+    }
+
+    pub fn of_generation(&self, generation: usize) -> Subject {
+        Subject { generation, ..self.clone() }
     }
 
     pub fn record(&self) -> MutexGuard<'_, Record> {
-        self.0.lock().expect("a check in a callback has failed")
+        self.record.lock().expect("a check in a callback has failed")
+    }
+
+    pub fn is(&self, other: &Subject) -> bool {
+        Arc::ptr_eq(&self.record, &other.record)
     }
 
     pub fn is_dropped_by_its_loop(&self) -> bool {
-        Arc::strong_count(&self.0) == 1
+        Arc::strong_count(&self.record) == 1
     }
 
-    /// The record, for a callback that only an open channel may get.
+    pub fn id_on(&self, event_loop: &LoopHandle) -> Option<ChannelId> {
+        self.record().location.as_ref().filter(|(home, _)| home == event_loop).map(|&(_, id)| id)
+    }
+
+    /// Notes where the channel is, and takes a handle if the model is to use one.
+    pub fn locate(&self, ch: &mut Channel) {
+        let mut record = self.record();
+        record.location = Some((ch.loop_handle().clone(), ch.id()));
+        if record.traits.access != Access::Id && record.handle.is_none() {
+            record.handle = Some(ch.channel_handle());
+        }
+    }
+
+    /// The record, for a callback that a channel which is closing must not get.
     #[track_caller]
-    fn while_open(&self, ch: &Channel) -> MutexGuard<'_, Record> {
+    pub fn while_open(&self, ch: &Channel) -> MutexGuard<'_, Record> {
         let record = self.record();
         assert!(record.reason.is_none(), "a callback after on_close");
-        assert!(!record.is_closing, "a callback after close or abort");
-        assert!(record.handle.is_some(), "a callback before on_open");
-        let is_home = [&record.home, &record.moving_to]
-            .iter()
-            .any(|at| at.as_ref() == Some(ch.loop_handle()));
+        assert_eq!(record.ended, None, "a callback after the handler ended the channel");
+        let is_in_charge = !record.is_open || self.generation == record.generation;
+        assert!(is_in_charge, "a callback to a handler that has not had on_open, or was replaced");
+        let home = record.location.as_ref().map(|(home, _)| home);
+        let is_home = [home, record.moving_to.as_ref()].contains(&Some(ch.loop_handle()));
         assert!(is_home && ch.loop_handle().in_event_loop(), "a callback on the wrong loop");
         record
     }
 }
 
-impl Record {
-    fn count_write(&mut self, len: usize, outcome: io::Result<()>) {
-        if outcome.is_ok() {
-            assert!(!self.has_output_ended, "a write was accepted after the half-close");
-            self.written.position += len;
-        }
+impl fmt::Debug for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Subject({:p})", self.record)
     }
+}
 
-    fn obey(&mut self, command: Command, ch: &mut Channel, handler: &Subject) {
-        match command {
-            Command::Write(len) => self.count_write(len, ch.write(self.written.peek(len))),
-            Command::WriteShared(len) => {
-                let (head, body) = self.written.peek(len).split_at(len.min(7));
-                let outcome = ch.write_with(|output| {
-                    output.put(head);
-                    output.put_shared(Bytes::from_static(body));
-                    Ok(())
-                });
-                self.count_write(len, outcome);
-            }
-            Command::WriteInVain => {
-                let outcome = ch.write_with(|output| {
-                    output.put(b"never sent");
-                    Err(Error::Cancelled.into())
-                });
-                assert!(outcome.is_err());
-            }
-            Command::WriteFile(len) => {
-                let outcome = ch.write_with(|output| {
-                    output.put_file(Arc::clone(&tape::FILE), self.written.region(len));
-                    Ok(())
-                });
-                self.count_write(len, outcome);
-            }
-            Command::AddLayer => _ = ch.add_layer(Transparent),
-            Command::Flush => _ = ch.flush(),
-            Command::Mark => {
-                let tag = self.commands_done as u64;
-                self.marks.extend(ch.mark(tag).ok().map(|()| tag));
-            }
-            Command::Pause => {
-                self.is_paused = true;
-                ch.pause();
-            }
-            Command::PauseLater => self.pauses_on_read = true,
-            Command::Resume => {
-                (self.is_paused, self.pauses_on_read) = (false, false);
-                ch.resume();
-            }
-            Command::SetTimer(delay) => {
-                self.timer = Some(ch.now() + delay);
-                ch.set_timer(delay);
-            }
-            Command::ClearTimer => {
-                self.timer = None;
-                ch.clear_timer();
-            }
-            Command::Move(target) => {
-                // A second move is only asked for once the first is known to be done.
-                if self.moving_to.is_none() && ch.move_to(&target, handler).is_ok() {
-                    self.moving_to = Some(target);
-                }
-            }
-            Command::HalfClose => {
-                self.has_output_ended = true;
-                ch.shutdown_output();
-            }
-            Command::Close => {
-                self.is_closing = true;
-                ch.close();
-            }
-            Command::Abort => {
-                (self.is_closing, self.is_aborted) = (true, true);
-                ch.abort();
-            }
-        }
+/// Has every default callback.
+struct Plain;
+
+impl Handler for Plain {
+    type Codec = Pieces;
+
+    fn on_read(&mut self, _: &mut Channel, _: &mut (), _: &[u8]) -> io::Result<()> {
+        Ok(())
     }
 }
 
@@ -185,21 +86,35 @@ impl Handler for Subject {
     type Codec = Pieces;
 
     fn on_open(&mut self, ch: &mut Channel, _: &mut ()) -> io::Result<()> {
+        self.locate(ch);
         let mut record = self.record();
-        assert!(record.handle.is_none() && record.reason.is_none(), "on_open is not the first");
-        (record.handle, record.home) = (Some(ch.channel_handle()), Some(ch.loop_handle().clone()));
+        assert!(record.reason.is_none() && record.ended.is_none(), "on_open after the end");
+        assert!(!record.is_open || record.generation < self.generation, "a second on_open");
+        assert_eq!(self.generation, record.next_generation, "on_open of a replaced handler");
+        (record.is_open, record.generation) = (true, self.generation);
         Ok(())
     }
 
     fn on_read(&mut self, ch: &mut Channel, _: &mut (), data: &[u8]) -> io::Result<()> {
         let mut record = self.while_open(ch);
-        assert!(!record.is_paused, "a message while paused");
+        assert!(record.is_open, "a message before on_open");
+        assert!(!record.holds.any(), "a message under a hold: {:?}", record.holds);
+        assert!(!record.is_handshaking(), "a message before on_handshake");
         assert!(record.moving_to.is_none(), "a message while moving");
+        assert!(record.generation == record.next_generation, "a message while upgrading");
+        assert!(record.relay.is_none(), "a message while relaying");
         assert!(!record.has_input_ended, "a message after the end of the input");
         record.read.expect(data);
-        if record.pauses_on_read {
-            record.obey(Command::Pause, ch, self);
-        }
+        record.is_mid_batch = true;
+        let commands = std::mem::take(&mut record.on_next_read);
+        drop(record);
+        let outcome = commands.into_iter().try_for_each(|command| self.obey(command, ch));
+        outcome.inspect_err(|_| self.record().has_raised_an_error = true)
+    }
+
+    fn on_read_complete(&mut self, ch: &mut Channel, _: &mut ()) -> io::Result<()> {
+        let was_mid_batch = std::mem::take(&mut self.while_open(ch).is_mid_batch);
+        assert!(was_mid_batch, "the end of an empty batch");
         Ok(())
     }
 
@@ -213,7 +128,14 @@ impl Handler for Subject {
         let mut record = self.while_open(ch);
         assert_eq!(number, record.commands_done, "{command:?} is out of order");
         record.commands_done += 1;
-        record.obey(command, ch, self);
+        drop(record);
+        self.obey(command, ch).inspect_err(|_| self.record().has_raised_an_error = true)
+    }
+
+    fn on_handshake(&mut self, ch: &mut Channel, _: &mut ()) -> io::Result<()> {
+        let mut record = self.while_open(ch);
+        assert!(record.is_handshaking(), "on_handshake without a handshake");
+        record.has_shaken_hands = true;
         Ok(())
     }
 
@@ -238,31 +160,83 @@ impl Handler for Subject {
 
     fn on_timer(&mut self, ch: &mut Channel, _: &mut ()) -> io::Result<()> {
         let due = self.while_open(ch).timer.take().expect("a timer that is not set has fired");
-        assert!(Instant::now() >= due, "a timer has fired early");
+        assert!(ch.now() >= due, "a timer has fired early");
         Ok(())
     }
 
-    fn on_moved(&mut self, ch: &mut Channel, _: &mut ()) -> io::Result<()> {
+    fn on_timeout(&mut self, ch: &mut Channel, _: &mut (), timeout: Timeout) -> io::Result<()> {
         let mut record = self.while_open(ch);
-        assert!(record.moving_to.take().is_some(), "on_moved without a move");
-        record.home = Some(ch.loop_handle().clone());
+        let is_plain = !record.has_greeting && record.relay.is_none();
+        if timeout == Timeout::Read && is_plain {
+            assert!(record.read.position >= record.in_time, "a read timeout with input unread");
+        }
+        if !record.traits.fails_at_timeout {
+            return Ok(());
+        }
+        record.has_timed_out = true;
+        if timeout == Timeout::Write {
+            record.ended = Some(Ended::Aborted);
+        }
+        Plain.on_timeout(ch, &mut (), timeout)
+    }
+
+    fn on_moved(&mut self, ch: &mut Channel, _: &mut ()) -> io::Result<()> {
+        assert!(self.while_open(ch).moving_to.take().is_some(), "on_moved without a move");
+        self.locate(ch);
+        Ok(())
+    }
+
+    fn on_hang_up(&mut self, ch: &mut Channel, _: &mut (), how: HangUp) -> io::Result<()> {
+        let before = self.while_open(ch).hang_up.replace(how);
+        assert!(before != Some(how) && before != Some(HangUp::Reset), "{how:?} after {before:?}");
         Ok(())
     }
 
     fn on_end_of_input(&mut self, ch: &mut Channel, _: &mut ()) -> io::Result<()> {
         let mut record = self.while_open(ch);
         assert!(!record.has_input_ended, "the input has ended twice");
+        assert!(!record.is_mid_batch, "the end of the input comes before the end of its batch");
+        assert!(record.hang_up.is_some(), "the input has ended, and no hang-up was told");
         record.has_input_ended = true;
+        if record.traits.closes_at_end {
+            record.close(ch, Ended::Closed);
+        }
         Ok(())
     }
 
     fn on_drain(&mut self, ch: &mut Channel, _: &mut ()) -> io::Result<()> {
-        self.while_open(ch).obey(Command::Close, ch, self);
+        let mut record = self.while_open(ch);
+        assert!(!ch.is_serving(), "on_drain without a shutdown");
+        record.has_drained = true;
+        match record.traits.on_drain {
+            OnDrain::Default if record.relay.is_some() => return Plain.on_drain(ch, &mut ()),
+            OnDrain::Default | OnDrain::Close => record.close(ch, Ended::ClosedByDrain),
+            OnDrain::Stay => {}
+        }
         Ok(())
     }
 
-    fn on_close(&mut self, _: &mut Channel, _: &mut (), reason: CloseReason) {
-        let earlier = self.record().reason.replace(reason);
+    fn on_error(&mut self, ch: &mut Channel, _: &mut (), error: &io::Error) {
+        let mut record = self.while_open(ch);
+        assert!(!record.is_mid_batch, "an error comes before the end of its batch");
+        assert!(Error::of(error) != Some(&Error::Closed), "a peer's reset is the handler's error");
+        match record.traits.on_error {
+            OnError::Nothing => {}
+            OnError::LastWord => {
+                let said = record.write(ch, 5, |ch, tape| ch.write(tape.peek(5)));
+                record.wants_clean_end |= said.is_ok_and(|said| said);
+            }
+            OnError::Close => record.close(ch, Ended::Failed),
+        }
+        record.ended = Some(Ended::Failed);
+    }
+
+    fn on_close(&mut self, ch: &mut Channel, _: &mut (), reason: CloseReason) {
+        let mut record = self.record();
+        let is_in_charge = !record.is_open || self.generation == record.generation;
+        assert!(is_in_charge, "on_close of a handler that has not had on_open, or was replaced");
+        record.closed_during_shutdown = !ch.is_serving();
+        let earlier = record.reason.replace(reason);
         assert!(earlier.is_none(), "a second on_close, after {earlier:?}");
     }
 }
