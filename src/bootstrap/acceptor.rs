@@ -7,8 +7,8 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::Workers;
-use super::listener::{Accepting, ListenerState, ListeningSocket, Reservation};
-use crate::channel::{ChannelOptions, Handler};
+use super::listener::{Accepting, ListenerState, ListeningSocket};
+use crate::channel::{ChannelOptions, Handler, Permit};
 use crate::event_loop::{Context, LoopHandle, Next, Time, TimerId, WatchId};
 use crate::sync::{Mutex, Ordering, lock};
 use crate::sys::socket::{self, AcceptError, Socket};
@@ -27,7 +27,7 @@ const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 pub(super) struct Accepted {
     socket: Socket,
     peer: Address,
-    reservation: Reservation,
+    permit: Permit,
 }
 
 /// Where accepted connections go. The boss does not know the workers' state type.
@@ -68,7 +68,7 @@ where
     H: Handler<S>,
     F: Fn(&Address) -> (H::Codec, H),
 {
-    fn open(&self, cx: &mut Context<S>, Accepted { socket, peer, reservation }: Accepted) {
+    fn open(&self, cx: &mut Context<S>, Accepted { socket, peer, permit }: Accepted) {
         let prepared = cx.check_open().and_then(|()| match self.inherits_options {
             true => Ok(()),
             false => self.options.apply(&socket, self.family),
@@ -76,14 +76,7 @@ where
         match prepared.and_then(|()| cx.guard("a server's factory", |_| (self.make)(&peer))) {
             Ok((codec, handler)) => {
                 let transport = Transport::Socket(socket, self.family);
-                cx.open_channel(
-                    transport,
-                    peer,
-                    &self.options,
-                    Some(Box::new(reservation)),
-                    codec,
-                    handler,
-                );
+                cx.open_channel(transport, peer, &self.options, Some(permit), codec, handler);
             }
             Err(error) => log::debug!("dropping the connection from {peer}: {error}"),
         }
@@ -182,13 +175,13 @@ impl<B> Acceptor<B> {
         for _ in (0..ACCEPTS_PER_TURN).take_while(|&n| n == 0 || socket::may_have_caller(listener))
         {
             // Whoever makes room, or resumes the listener, nudges it.
-            let Some(mut reservation) = self.shared.reserve() else {
+            if !self.shared.reserve() {
                 return Next::Watch(Interest::empty());
-            };
-            match socket::accept(listener) {
+            }
+            match socket::accept(listener).inspect_err(|_| self.shared.cancel_reservation()) {
                 Ok((socket, peer)) => {
-                    reservation.is_filled = true;
-                    let accepted = Accepted { socket, peer: Address::from_raw(&peer), reservation };
+                    let permit = Permit(Arc::clone(&self.shared) as _);
+                    let accepted = Accepted { socket, peer: Address::from_raw(&peer), permit };
                     // A chooser is user code, and must not cost the listener its life.
                     _ = cx
                         .guard("a chooser", |cx| Arc::clone(&self.destination).take(cx, accepted));
@@ -196,7 +189,6 @@ impl<B> Acceptor<B> {
                 Err(AcceptError::Empty) => break,
                 Err(AcceptError::Skipped) => {}
                 Err(AcceptError::Stalled(error)) => {
-                    drop(reservation);
                     self.rest(cx, &error);
                     return Next::Watch(Interest::empty());
                 }

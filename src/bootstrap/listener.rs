@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 use std::{fmt, io};
 
+use crate::channel::Occupancy;
 use crate::current::LoopId;
 use crate::error::Error;
 use crate::promise::{Latch, Promise};
@@ -78,28 +79,26 @@ impl ListenerState {
         !self.is_paused.load(SeqCst) && !self.is_closed() && self.open.load(SeqCst) < self.limit
     }
 
-    /// Reserves a connection under the limit, if there is room and the listener is accepting.
-    pub(super) fn reserve(self: &Arc<Self>) -> Option<Reservation> {
+    /// Reserves a connection under the limit, if there is room and the listener is accepting. The
+    /// caller then makes a permit of it, or cancels it.
+    pub(super) fn reserve(&self) -> bool {
         let one_more = |open| (open < self.limit && self.is_accepting()).then_some(open + 1);
-        self.open.fetch_update(SeqCst, SeqCst, one_more).ok()?;
-        Some(Reservation { shared: Arc::clone(self), is_filled: false })
+        self.open.fetch_update(SeqCst, SeqCst, one_more).is_ok()
+    }
+
+    pub(super) fn cancel_reservation(&self) {
+        if self.open.fetch_sub(1, SeqCst) == self.limit {
+            self.nudge();
+        }
     }
 }
 
-/// One connection's share of the limit.
-pub(super) struct Reservation {
-    shared: Arc<ListenerState>,
-    /// Whether a connection came of it, whose end frees a descriptor.
-    pub(super) is_filled: bool,
-}
-
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        let shared = &self.shared;
-        let was_full = shared.open.fetch_sub(1, SeqCst) == shared.limit;
-        let may_end_stall = self.is_filled && shared.is_stalled.load(SeqCst);
-        if may_end_stall && shared.is_stalled.swap(false, SeqCst) || was_full {
-            shared.nudge();
+impl Occupancy for ListenerState {
+    fn leave(&self) {
+        self.cancel_reservation();
+        // A descriptor has been freed.
+        if self.is_stalled.load(SeqCst) && self.is_stalled.swap(false, SeqCst) {
+            self.nudge();
         }
     }
 }

@@ -23,7 +23,7 @@ pub use self::datagram::{
 use self::phase::Tally;
 use self::stream::Streams;
 pub use self::stream::{Channel, ChannelHandle, ChannelId, ChannelOptions, Handler};
-pub(crate) use self::stream::{Out, StandIn};
+pub(crate) use self::stream::{Occupancy, Out, Permit, StandIn};
 use crate::event_loop::Context;
 use crate::pipeline::CloseReason;
 use crate::sys::Selector;

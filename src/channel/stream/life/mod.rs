@@ -13,5 +13,4 @@ mod upgrade;
 
 pub(super) use self::connect::Dial;
 pub(super) use self::migrate::Departure;
-pub(super) use self::open::Permit;
-pub(crate) use self::open::StandIn;
+pub(crate) use self::open::{Occupancy, Permit, StandIn};

@@ -1,6 +1,5 @@
 //! How a socket that is connected, whether accepted or adopted, becomes a channel.
 
-use std::any::Any;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -19,8 +18,20 @@ use crate::sys::socket::{self, Socket, Type};
 use crate::table::Key;
 use crate::wire::{Address, Family, Transport};
 
-/// Whatever an accepted channel holds against its listener's limit, until its socket closes.
-pub(crate) type Permit = Box<dyn Any + Send>;
+/// What counts the connections of a listener.
+pub(crate) trait Occupancy: Send + Sync {
+    /// One of them has closed its socket.
+    fn leave(&self);
+}
+
+/// Held by an accepted connection until its socket closes.
+pub(crate) struct Permit(pub(crate) Arc<dyn Occupancy>);
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        self.0.leave();
+    }
+}
 
 /// Stands in for the network, in a test loop.
 pub(crate) trait StandIn {
