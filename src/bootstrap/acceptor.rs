@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::Workers;
 use super::listener::{Accepting, ListenerState, ListeningSocket};
-use crate::channel::{ChannelOptions, Handler, Permit};
+use crate::channel::{ChannelOptions, Handler, Permit, Permits};
 use crate::event_loop::{Context, LoopHandle, Next, Time, TimerId, WatchId};
 use crate::sync::{Mutex, Ordering, lock};
 use crate::sys::socket::{self, AcceptError, Socket};
@@ -101,6 +101,7 @@ struct State {
 pub(super) struct Acceptor<B: 'static> {
     boss: LoopHandle<B>,
     shared: Arc<ListenerState>,
+    permits: Arc<Permits>,
     destination: Arc<dyn Destination>,
     socket: Weak<ListeningSocket>,
     /// Only the boss's thread locks it.
@@ -118,8 +119,16 @@ impl<B> Acceptor<B> {
         let weak_socket = Arc::downgrade(&socket);
         let (watch, next_warning) = (Watch::Waiting(socket), Time::default());
         let state = Mutex::new(State { watch, rest: None, next_rest: SHORTEST_REST, next_warning });
-        let acceptor =
-            Acceptor { boss: boss.clone(), shared, destination, socket: weak_socket, state };
+        let counted = Arc::clone(&shared);
+        let permits = Permits::new(move || counted.leave());
+        let acceptor = Acceptor {
+            boss: boss.clone(),
+            shared,
+            permits,
+            destination,
+            socket: weak_socket,
+            state,
+        };
         let acceptor = Arc::new(acceptor);
         acceptor.shared.enlist(boss.id(), Arc::downgrade(&acceptor) as _);
         Ok(boss.post(move |cx, _| acceptor.update(cx))?)
@@ -180,7 +189,7 @@ impl<B> Acceptor<B> {
             }
             match socket::accept(listener).inspect_err(|_| self.shared.cancel_reservation()) {
                 Ok((socket, peer)) => {
-                    let permit = Permit(Arc::clone(&self.shared) as _);
+                    let permit = self.permits.issue();
                     let accepted = Accepted { socket, peer: Address::from_raw(&peer), permit };
                     // A chooser is user code, and must not cost the listener its life.
                     _ = cx

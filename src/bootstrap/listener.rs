@@ -5,7 +5,6 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 use std::{fmt, io};
 
-use crate::channel::Occupancy;
 use crate::current::LoopId;
 use crate::error::Error;
 use crate::promise::{Latch, Promise};
@@ -91,10 +90,9 @@ impl ListenerState {
             self.nudge();
         }
     }
-}
 
-impl Occupancy for ListenerState {
-    fn leave(&self) {
+    /// One of its connections has closed its socket.
+    pub(super) fn leave(&self) {
         self.cancel_reservation();
         // A descriptor has been freed.
         if self.is_stalled.load(SeqCst) && self.is_stalled.swap(false, SeqCst) {

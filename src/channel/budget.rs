@@ -56,6 +56,7 @@ pub(super) struct Load {
 impl Load {
     /// Whether a write of `len` bytes may join the queue. `budget` does not include the write. Every
     /// write is admitted here, whether a handler, a handle or a datagram socket makes it.
+    #[inline]
     pub(super) fn admit(self, len: usize, cap: usize, budget: Budget) -> io::Result<()> {
         if self.memory.saturating_add(len).saturating_sub(self.longest_write.max(len)) > cap {
             return Err(Error::OutputFull { limit: cap }.into());

@@ -23,7 +23,7 @@ pub use self::datagram::{
 use self::phase::Tally;
 use self::stream::Streams;
 pub use self::stream::{Channel, ChannelHandle, ChannelId, ChannelOptions, Handler};
-pub(crate) use self::stream::{Occupancy, Out, Permit, StandIn};
+pub(crate) use self::stream::{Out, Permit, Permits, StandIn};
 use crate::event_loop::Context;
 use crate::pipeline::CloseReason;
 use crate::sys::Selector;
@@ -42,7 +42,7 @@ struct Channels<S: 'static> {
 }
 
 impl<S> Context<S> {
-    #[inline]
+    #[inline(always)]
     fn channels(&mut self) -> &mut Channels<S> {
         self.channels_and_selector().0
     }
@@ -53,9 +53,9 @@ impl<S> Context<S> {
         self.upper().get()
     }
 
-    #[inline]
+    #[inline(always)]
     fn channels_and_selector(&mut self) -> (&mut Channels<S>, &mut dyn Selector) {
-        if !self.upper().is_installed() {
+        if self.existing_channels().is_none() {
             self.install_channels();
         }
         let (upper, selector) = self.upper_and_selector();

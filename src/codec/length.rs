@@ -112,9 +112,12 @@ impl Codec for LengthField {
         let width = usize::from(self.width);
         let Some(field) = input.bytes().get(..width) else { return Ok(None) };
         let shift_in = |value: u64, &byte: &u8| value << 8 | u64::from(byte);
-        let value = match self.is_little_endian {
-            true => field.iter().rfold(0, shift_in),
-            false => field.iter().fold(0, shift_in),
+        let value = match (input.bytes().first_chunk(), self.is_little_endian) {
+            // One load is quicker than a loop.
+            (Some(&word), true) => u64::from_le_bytes(word) & (u64::MAX >> (64 - 8 * width)),
+            (Some(&word), false) => u64::from_be_bytes(word) >> (64 - 8 * width),
+            (None, true) => field.iter().rfold(0, shift_in),
+            (None, false) => field.iter().fold(0, shift_in),
         };
         let Some(len) = value.checked_sub(self.overhead()) else {
             let cause = format!("a length of {value} is shorter than its own field");
@@ -131,12 +134,12 @@ impl Codec for LengthField {
     #[inline]
     fn encode(&mut self, message: &[u8], output: &mut Output<'_>) -> io::Result<()> {
         let width = usize::from(self.width);
-        let longest = (u64::MAX >> (64 - 8 * width)) - self.overhead();
-        let limit = self.max.min(longest.try_into().unwrap_or(usize::MAX));
-        if message.len() > limit {
-            return Err(Error::FrameTooLong { limit }.into());
+        let (value, largest) =
+            (message.len() as u64 + self.overhead(), u64::MAX >> (64 - 8 * width));
+        if message.len() > self.max || value > largest {
+            let longest = (largest - self.overhead()).try_into().unwrap_or(usize::MAX);
+            return Err(Error::FrameTooLong { limit: self.max.min(longest) }.into());
         }
-        let value = message.len() as u64 + self.overhead();
         let field = match self.is_little_endian {
             true => value.to_le_bytes(),
             false => (value << (64 - 8 * width)).to_be_bytes(),

@@ -55,11 +55,6 @@ impl<S> Upper<S> {
     }
 
     #[inline]
-    pub(crate) fn is_installed(&self) -> bool {
-        self.hooks.is_some()
-    }
-
-    #[inline]
     pub(crate) fn get<T: Any>(&self) -> Option<&T> {
         self.data.get()
     }

@@ -311,8 +311,10 @@ impl<S: 'static, H: Handler<S>> AnyHandler<S> for H {
         // refused whatever the reads that it came in.
         let most_shown = batch.max_frame.saturating_add(1);
         loop {
-            let shown = &batch.bytes[..batch.bytes.len().min(most_shown)];
-            let is_last = batch.is_last && shown.len() == batch.bytes.len();
+            let (shown, is_last) = match batch.bytes.len() > most_shown {
+                true => (&batch.bytes[..most_shown], false),
+                false => (batch.bytes, batch.is_last),
+            };
             let mut input = Input::new(shown, is_last, batch.is_replaced, scratch);
             let Some(message) = cx.run_decoder::<H::Codec, _>(key, |pipeline, output| {
                 typed::<H::Codec>(pipeline).inbound(&mut input, output)

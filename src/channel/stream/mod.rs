@@ -29,7 +29,7 @@ use self::handler::{AnyHandler, AnyPipeline, Parts};
 use self::holds::{Job, UserHolds};
 use self::io::Relay;
 use self::life::{Departure, Dial};
-pub(crate) use self::life::{Occupancy, Permit, StandIn};
+pub(crate) use self::life::{Permit, Permits, StandIn};
 use self::links::Links;
 use self::notices::{Notice, QueuedNotices};
 pub use self::options::ChannelOptions;
@@ -37,9 +37,9 @@ pub use self::remote::ChannelHandle;
 use self::remote::Mailbox;
 use self::settle::Registration;
 use self::state::{Buffers, Deadlines, Hold, Origin, State};
-use super::STREAM_TAG;
 use super::budget::{Budget, Charge};
 use super::dirty::{DirtyList, DirtyMark, KEPT_SLOTS};
+use super::{Channels, STREAM_TAG};
 use crate::error::Error;
 use crate::event_loop::{Clock, Context, Time, TimerId};
 use crate::pipeline::{CloseReason, Layers, ScratchBuffers};
@@ -324,6 +324,12 @@ impl<S> Entry<'_, S> {
         &self.conn.stream.state
     }
 
+    /// A rare path takes its entry by value, so that the usual one can keep its own in registers.
+    #[inline]
+    fn reborrow(&mut self) -> Entry<'_, S> {
+        Entry { key: self.key, conn: self.conn, common: self.common, budget: self.budget }
+    }
+
     /// Returns the state, and has the channel settled at the end of the turn.
     #[inline]
     fn change(&mut self) -> &mut State {
@@ -370,14 +376,15 @@ impl<S> Context<S> {
         &mut self.channels().streams
     }
 
-    #[inline]
+    #[inline(always)]
     fn entry(&mut self, key: Key) -> Option<Entry<'_, S>> {
         self.entry_and_selector(key).map(|(entry, _)| entry)
     }
 
-    #[inline]
+    #[inline(always)]
     fn entry_and_selector(&mut self, key: Key) -> Option<(Entry<'_, S>, &mut dyn Selector)> {
-        let (channels, selector) = self.channels_and_selector();
+        let (upper, selector) = self.upper_and_selector();
+        let channels = upper.get_mut::<Channels<S>>()?;
         let (streams, budget) = (&mut channels.streams, &mut channels.budget);
         let conn = streams.table.get_mut(key)?;
         Some((Entry { key, conn, common: &mut streams.common, budget }, selector))

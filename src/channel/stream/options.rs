@@ -41,6 +41,7 @@ pub(super) struct Settings {
 
 impl Settings {
     /// The cap on queued output, for writes on the loop and through handles alike.
+    #[inline]
     pub(super) fn output_limit(&self) -> usize {
         self.max_output.max(self.high_mark)
     }

@@ -44,8 +44,7 @@ impl<S> Context<S> {
     ) -> io::Result<()> {
         let mut entry = self.entry(key).ok_or(Error::Closed)?;
         if !entry.state().takes_writes() {
-            entry.change().outflow.refuse_write();
-            return entry.state().permits(Call::Write);
+            return entry.refuse_write();
         }
         match unwind::catch(|| entry.run_with_output(writer, put)) {
             Ok(result) => {
@@ -57,13 +56,16 @@ impl<S> Context<S> {
                 }
                 result
             }
-            Err(panic) => {
-                let error = self.report_panic(&"a codec", panic);
-                // The queue may end in half a message.
-                self.cut_channel(key, CloseReason::Failed(duplicate(&error)));
-                Err(error)
-            }
+            Err(panic) => Err(self.cut_for_codec_panic(key, panic)),
         }
+    }
+
+    /// The queue may end in half a message.
+    #[cold]
+    fn cut_for_codec_panic(&mut self, key: Key, panic: Error) -> io::Error {
+        let error = self.report_panic(&"a codec", panic);
+        self.cut_channel(key, CloseReason::Failed(duplicate(&error)));
+        error
     }
 
     /// Lends `run` the pipeline and the output, for stages that may answer. If it fails, or puts too
@@ -101,6 +103,12 @@ impl<S> Context<S> {
 }
 
 impl<S> Entry<'_, S> {
+    #[cold]
+    fn refuse_write(mut self) -> io::Result<()> {
+        self.change().outflow.refuse_write();
+        self.state().permits(Call::Write)
+    }
+
     /// Whether bytes could go to the socket now, if none were queued.
     #[inline]
     pub(super) fn is_unobstructed(&self) -> bool {
@@ -111,7 +119,7 @@ impl<S> Entry<'_, S> {
             && self.conn.layers().is_none()
     }
 
-    #[inline]
+    #[inline(always)]
     fn run_with_output<R>(
         &mut self,
         writer: Writer,
@@ -119,12 +127,13 @@ impl<S> Entry<'_, S> {
     ) -> io::Result<R> {
         let is_unobstructed = self.is_unobstructed();
         let stream = &mut self.conn.stream;
-        let measure = |queue: &Outbound| Before { end: queue.checkpoint(), memory: queue.memory() };
-        let before = stream.output.as_deref().map(measure).unwrap_or_default();
-        let direct = is_unobstructed.then_some(&stream.transport);
+        let (before, direct) = match stream.output.as_deref() {
+            Some(queue) => (Before { end: queue.checkpoint(), memory: queue.memory() }, None),
+            None => (Before::default(), is_unobstructed.then_some(&stream.transport)),
+        };
         let mut output = Output::new(&mut stream.output, &mut self.common.outbound, direct);
-        output.expects_more =
-            self.common.has_more_input || self.conn.sent_directly_in == self.common.turn;
+        output.expects_more = direct.is_some()
+            && (self.common.has_more_input || self.conn.sent_directly_in == self.common.turn);
         let result = run(&mut self.conn.pipeline.value, &mut output);
         let sent_directly = output.finish();
 
@@ -137,13 +146,16 @@ impl<S> Entry<'_, S> {
             }
             _ => {
                 let failure = result.as_ref().err();
-                self.account_for_write(writer, before, sent_directly, failure).and(result)
+                self.reborrow()
+                    .account_for_write(writer, before, sent_directly, failure)
+                    .and(result)
             }
         }
     }
 
+    #[inline(never)]
     fn account_for_write(
-        &mut self,
+        mut self,
         writer: Writer,
         before: Before,
         sent_directly: SentDirectly,

@@ -13,4 +13,4 @@ mod upgrade;
 
 pub(super) use self::connect::Dial;
 pub(super) use self::migrate::Departure;
-pub(crate) use self::open::{Occupancy, Permit, StandIn};
+pub(crate) use self::open::{Permit, Permits, StandIn};

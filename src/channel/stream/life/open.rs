@@ -18,18 +18,28 @@ use crate::sys::socket::{self, Socket, Type};
 use crate::table::Key;
 use crate::wire::{Address, Family, Transport};
 
-/// What counts the connections of a listener.
-pub(crate) trait Occupancy: Send + Sync {
-    /// One of them has closed its socket.
-    fn leave(&self);
+/// Issues a listener's permits, and hears of each one that ends.
+pub(crate) struct Permits {
+    on_end: Box<dyn Fn() + Send + Sync>,
 }
 
-/// Held by an accepted connection until its socket closes.
-pub(crate) struct Permit(pub(crate) Arc<dyn Occupancy>);
+/// Held by an accepted connection until its socket closes. It is one word, as every channel has room
+/// for one.
+pub(crate) struct Permit(Arc<Permits>);
+
+impl Permits {
+    pub(crate) fn new(on_end: impl Fn() + Send + Sync + 'static) -> Arc<Permits> {
+        Arc::new(Permits { on_end: Box::new(on_end) })
+    }
+
+    pub(crate) fn issue(self: &Arc<Self>) -> Permit {
+        Permit(Arc::clone(self))
+    }
+}
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        self.0.leave();
+        (self.0.on_end)();
     }
 }
 

@@ -116,6 +116,7 @@ impl<S> Contents<S> {
         self.expected_backlog() <= self.view.options.0.low_mark
     }
 
+    #[inline]
     fn admit(&mut self, message_type: TypeId, weight: usize) -> io::Result<()> {
         if self.intake != Intake::Everything {
             return Err(Error::Closed.into());
