@@ -136,10 +136,26 @@ impl Outbound {
 
     #[inline(always)]
     pub(crate) fn put(&mut self, bytes: &[u8]) {
-        if self.tail.capacity() - self.tail.len() < bytes.len() && self.tail.len() >= LONGEST_TAIL {
+        self.put_all([bytes], bytes.len());
+    }
+
+    /// `len` is the sum of the parts' lengths.
+    #[inline(always)]
+    pub(super) fn put_all<const N: usize>(&mut self, parts: [&[u8]; N], len: usize) {
+        if self.tail.capacity() - self.tail.len() < len {
+            self.make_room(len);
+        }
+        for part in parts {
+            self.tail.extend_from_slice(part);
+        }
+    }
+
+    #[cold]
+    fn make_room(&mut self, len: usize) {
+        if self.tail.len() >= LONGEST_TAIL {
             self.seal_tail();
         }
-        self.tail.extend_from_slice(bytes);
+        self.tail.reserve(len);
     }
 
     pub(crate) fn put_shared(&mut self, bytes: Bytes) {

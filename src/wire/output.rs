@@ -87,10 +87,7 @@ impl<'a> Output<'a> {
         if len >= SHORTEST_DIRECT_SEND {
             return self.put_large(parts, len);
         }
-        let queue = self.queue();
-        for part in parts {
-            queue.put(part);
-        }
+        self.queue().put_all(parts, len);
     }
 
     fn put_large<const N: usize>(&mut self, parts: [&[u8]; N], len: usize) {

@@ -310,6 +310,7 @@ impl<S: 'static, H: Handler<S>> AnyHandler<S> for H {
         // The codec is never shown more than would fail the channel, so that a frame is accepted or
         // refused whatever the reads that it came in.
         let most_shown = batch.max_frame.saturating_add(1);
+        cx.streams().common.has_more_input = true;
         loop {
             let (shown, is_last) = match batch.bytes.len() > most_shown {
                 true => (&batch.bytes[..most_shown], false),
@@ -326,7 +327,9 @@ impl<S: 'static, H: Handler<S>> AnyHandler<S> for H {
             match message? {
                 Some(message) => {
                     batch.had_message = true;
-                    cx.streams().common.has_more_input = !batch.bytes.is_empty();
+                    if batch.bytes.is_empty() {
+                        cx.streams().common.has_more_input = false;
+                    }
                     self.on_read(&mut own_channel::<H, S>(cx, key), state, message)
                         .or_else(|error| cx.excuse(key, error))?;
                 }
