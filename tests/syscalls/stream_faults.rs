@@ -233,3 +233,22 @@ fn a_busy_unix_listener_is_tried_again() {
         assert!(matches!(rig.next_close(), CloseReason::Finished));
     });
 }
+
+#[test]
+fn a_write_of_which_a_part_has_gone_out_is_not_refused() {
+    fault_test(|rig| {
+        let (written, outcome) = std::sync::mpsc::channel();
+        let mut client = connect(rig.serve(move |ch, _| {
+            let more_than_one_send = ch.write_with(|output| {
+                (0..300).for_each(|_| output.put_shared(vec![1; 256]));
+                Ok(())
+            });
+            written.send(more_than_one_send.is_ok()).unwrap();
+            Ok(())
+        }));
+        rig.observer.inject("sendmsg", Fail(EHOSTUNREACH), 1..2);
+        client.write_all(b"x").unwrap();
+        assert!(outcome.recv_timeout(PATIENCE).unwrap());
+        rig.assert_fails("send to", EHOSTUNREACH);
+    });
+}

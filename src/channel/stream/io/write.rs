@@ -198,8 +198,9 @@ impl<S> Entry<'_, S> {
             queue.longest_write = queue.longest_write.max(len);
         }
         if self.conn.backlog() > self.conn.stream.options.0.high_mark {
-            // The marks count only what the kernel has refused.
-            self.transmit()?;
+            // The marks count only what the kernel has refused. A failure here is the channel's and
+            // not the write's, of which a part may have gone.
+            _ = self.transmit();
             if self.common.replying == Some(self.key) {
                 self.hold_if_replies_are_full();
             }
