@@ -50,6 +50,16 @@ pub enum Error {
         /// The bytes of it that had arrived.
         len: usize,
     },
+    /// The [memory budget](crate::LoopOptions::memory_budget) ran out, and this socket was among those
+    /// that had held the most for the longest.
+    OverBudget {
+        /// The bytes that it held.
+        held: usize,
+        /// The budget, in bytes.
+        limit: usize,
+    },
+    /// The process ran out of descriptors, and a newcomer was given this silent channel's.
+    Displaced,
 }
 
 impl Error {
@@ -76,6 +86,12 @@ impl fmt::Display for Error {
             Error::OutputFull { limit } => write!(f, "queued output would pass {limit} bytes"),
             Error::FrameTooLong { limit } => write!(f, "a frame is longer than {limit} bytes"),
             Error::PartialFrame { len } => write!(f, "the input ended {len} bytes into a frame"),
+            Error::OverBudget { held, limit } => {
+                write!(f, "the memory budget of {limit} bytes ran out, and this socket held {held}")
+            }
+            Error::Displaced => {
+                f.write_str("descriptors ran out, and this channel had been silent for 10 s")
+            }
         }
     }
 }
@@ -86,7 +102,10 @@ impl From<Error> for io::Error {
     #[cold]
     fn from(error: Error) -> io::Error {
         let kind = match error {
-            Error::QueueFull | Error::OutputFull { .. } => io::ErrorKind::QuotaExceeded,
+            Error::QueueFull
+            | Error::OutputFull { .. }
+            | Error::OverBudget { .. }
+            | Error::Displaced => io::ErrorKind::QuotaExceeded,
             Error::ShutDown | Error::Cancelled | Error::Panicked(_) => io::ErrorKind::Other,
             Error::WouldDeadlock => io::ErrorKind::Deadlock,
             Error::Closed => io::ErrorKind::NotConnected,

@@ -1,8 +1,10 @@
 //! Slots with generations: a key that has outlived its entry finds nothing.
 
+use std::collections::BTreeMap;
+
 use slab::Slab;
 
-/// Past this many slots, an emptied table gives its memory back.
+/// Past this many slots, a table that is seven eighths empty gives its memory back.
 const KEPT_SLOTS: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -37,12 +39,14 @@ impl Key {
 #[derive(Debug)]
 pub(crate) struct Table<T> {
     slots: Slab<(u32, T)>,
+    /// Entries that outlived a burst, whose slots have been freed.
+    stragglers: BTreeMap<Key, T>,
     next_generation: u32,
 }
 
 impl<T> Default for Table<T> {
     fn default() -> Self {
-        Table { slots: Slab::new(), next_generation: 0 }
+        Table { slots: Slab::new(), stragglers: BTreeMap::new(), next_generation: 0 }
     }
 }
 
@@ -62,36 +66,50 @@ impl<T> Table<T> {
 
     #[inline]
     pub(crate) fn get(&self, key: Key) -> Option<&T> {
-        let (generation, value) = self.slots.get(key.slot as usize)?;
-        (*generation == key.generation).then_some(value)
+        match self.slots.get(key.slot as usize) {
+            Some((generation, value)) if *generation == key.generation => Some(value),
+            _ => find_straggler(&self.stragglers, key),
+        }
     }
 
     #[inline]
     pub(crate) fn get_mut(&mut self, key: Key) -> Option<&mut T> {
-        let (generation, value) = self.slots.get_mut(key.slot as usize)?;
-        (*generation == key.generation).then_some(value)
+        match self.slots.get_mut(key.slot as usize) {
+            Some((generation, value)) if *generation == key.generation => Some(value),
+            _ => find_straggler_mut(&mut self.stragglers, key),
+        }
+    }
+
+    /// Whether the entry has left its slot, which another may have taken.
+    #[inline]
+    pub(crate) fn is_straggler(&self, key: Key) -> bool {
+        !self.stragglers.is_empty() && find_straggler(&self.stragglers, key).is_some()
     }
 
     /// The key of what is in `slot` now.
+    #[inline]
     pub(crate) fn key_at(&self, slot: usize) -> Option<Key> {
         self.slots.get(slot).map(|&(generation, _)| Key { slot: slot as u32, generation })
     }
 
     #[inline]
     pub(crate) fn remove(&mut self, key: Key) -> Option<T> {
-        self.get(key)?;
-        Some(self.slots.remove(key.slot as usize).1)
+        match self.key_at(key.slot as usize) == Some(key) {
+            true => Some(self.slots.remove(key.slot as usize).1),
+            false => self.stragglers.remove(&key),
+        }
     }
 
     #[inline]
     pub(crate) fn len(&self) -> usize {
-        self.slots.len()
+        self.slots.len() + self.stragglers.len()
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = (Key, &T)> {
         let entries = self.slots.iter();
         entries
             .map(|(slot, &(generation, ref value))| (Key { slot: slot as u32, generation }, value))
+            .chain(self.stragglers.iter().map(|(&key, value)| (key, value)))
     }
 
     pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = (Key, &mut T)> {
@@ -99,12 +117,13 @@ impl<T> Table<T> {
         self.slots
             .iter_mut()
             .map(move |(slot, (generation, value))| (key(slot, *generation), value))
+            .chain(self.stragglers.iter_mut().map(|(&key, value)| (key, value)))
     }
 
     /// At least the number of slots, used or free.
     #[inline]
     pub(crate) fn slots(&self) -> usize {
-        self.slots.capacity()
+        self.slots.capacity() + self.stragglers.len()
     }
 
     /// A list, so that the caller can change the table while going through it.
@@ -114,14 +133,38 @@ impl<T> Table<T> {
 
     #[inline]
     pub(crate) fn wants_shrink(&self) -> bool {
-        self.slots.is_empty() && self.slots.capacity() > KEPT_SLOTS
+        self.slots.capacity() > KEPT_SLOTS.max(8 * self.slots.len())
     }
 
-    pub(crate) fn shrink_if_empty(&mut self) {
+    /// Every key stays good.
+    #[inline]
+    pub(crate) fn shrink(&mut self) {
         if self.wants_shrink() {
-            self.slots = Slab::new();
+            self.free_high_slots();
         }
     }
+
+    #[cold]
+    fn free_high_slots(&mut self) {
+        let kept = (2 * self.slots.len()).max(KEPT_SLOTS);
+        let high: Vec<_> =
+            self.slots.iter().map(|(slot, _)| slot).filter(|&it| it >= kept).collect();
+        for slot in high {
+            let (generation, value) = self.slots.remove(slot);
+            self.stragglers.insert(Key { slot: slot as u32, generation }, value);
+        }
+        self.slots.shrink_to_fit();
+    }
+}
+
+#[cold]
+fn find_straggler<T>(stragglers: &BTreeMap<Key, T>, key: Key) -> Option<&T> {
+    stragglers.get(&key)
+}
+
+#[cold]
+fn find_straggler_mut<T>(stragglers: &mut BTreeMap<Key, T>, key: Key) -> Option<&mut T> {
+    stragglers.get_mut(&key)
 }
 
 /// Makes an id with the fields `owner` and `key` copyable, comparable and printable, whatever its
@@ -174,5 +217,33 @@ pub(crate) use impl_id_traits;
 impl std::fmt::Display for Key {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}.{}", self.slot, self.generation)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn agrees_with_a_map_through_bursts_and_shrinks() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let (mut table, mut live, mut stale) = (Table::default(), BTreeMap::new(), Vec::new());
+        for burst in 0..30 {
+            for value in 0..random.usize(..3000) {
+                let expected = table.next_key();
+                assert_eq!(table.insert((burst, value)), expected);
+                live.insert(expected, (burst, value));
+            }
+            for key in table.keys().into_iter().filter(|_| random.u8(..30) > 0) {
+                assert_eq!(table.remove(key), live.remove(&key));
+                stale.push(key);
+            }
+            table.shrink();
+            assert!(!table.wants_shrink() && table.slots() <= KEPT_SLOTS + 8 * live.len());
+            assert_eq!(table.iter().map(|(key, &it)| (key, it)).collect::<BTreeMap<_, _>>(), live);
+            assert!(live.iter_mut().all(|(&key, value)| table.get_mut(key) == Some(value)));
+            assert!(stale.iter().all(|&key| table.get(key).is_none()));
+            assert_eq!(table.len(), live.len());
+        }
     }
 }

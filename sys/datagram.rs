@@ -174,8 +174,13 @@ pub(crate) fn refuses_segmentation(error: &io::Error) -> bool {
     )
 }
 
-/// Whether a failed send may be reporting an ICMP error that an earlier datagram caused, in which
-/// case this one was never tried.
-pub(crate) fn may_be_earlier_error(error: &io::Error) -> bool {
-    matches!(error.raw_os_error(), Some(libc::ECONNREFUSED | libc::EHOSTUNREACH))
+/// Throws away up to a batch of what `IP_RECVERR` or timestamping has queued. Until that queue is
+/// empty the socket is reported as having an error.
+pub(crate) fn discard_queued_errors(socket: &Socket) {
+    // Other families ignore the flag, and would give up a datagram.
+    #[cfg(target_os = "linux")]
+    if socket.local_addr().is_ok_and(|address| address.as_socket().is_some()) {
+        _ = (0..64).all(|_| socket.recv_with_flags(&mut [], libc::MSG_ERRQUEUE).is_ok());
+    }
+    _ = socket;
 }

@@ -25,6 +25,7 @@ mod control;
 pub(crate) mod datagram;
 mod inline_fn;
 pub(crate) mod local_ip;
+pub(crate) mod memory;
 mod ready;
 mod selector;
 pub(crate) mod signal;

@@ -88,6 +88,10 @@ pub(crate) fn accept(listener: &Socket) -> Result<(Socket, SockAddr), AcceptErro
     })
 }
 
+pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
+}
+
 /// Whether an `accept` might find somebody. One that finds nobody costs several times as much as
 /// asking, for the kernel makes the new socket first.
 pub(crate) fn may_have_caller(listener: &Socket) -> bool {

@@ -62,6 +62,25 @@ pub(crate) fn pin_to_core(core: usize) -> io::Result<()> {
     Ok(nix::sched::sched_setaffinity(nix::unistd::Pid::from_raw(0), &cores)?)
 }
 
+/// Lets the calling thread use every core that the process may. It stays as it is if that fails.
+pub(crate) fn unpin() {
+    // The main thread's mask stands for the process.
+    #[cfg(target_os = "linux")]
+    if let Ok(cores) = nix::sched::sched_getaffinity(nix::unistd::Pid::this()) {
+        _ = nix::sched::sched_setaffinity(nix::unistd::Pid::from_raw(0), &cores);
+    }
+    #[cfg(target_os = "freebsd")]
+    // SAFETY: `CpuSet` is a transparent `cpuset_t`, of the size given.
+    unsafe {
+        let mut cores = nix::sched::CpuSet::new();
+        let (which, size, cores) =
+            (libc::CPU_WHICH_TID, size_of_val(&cores), (&raw mut cores).cast());
+        if libc::cpuset_getaffinity(libc::CPU_LEVEL_CPUSET, which, -1, size, cores) == 0 {
+            libc::cpuset_setaffinity(libc::CPU_LEVEL_WHICH, which, -1, size, cores);
+        }
+    }
+}
+
 #[cfg(not(affinity))]
 pub(crate) fn pin_to_core(_: usize) -> io::Result<()> {
     Err(io::Error::new(io::ErrorKind::Unsupported, "this system cannot pin a thread"))

@@ -1,19 +1,19 @@
-//! Accepting on one loop, and handing each connection to its worker.
+//! Accepting on one loop, and resting when that cannot go on.
 
-use std::any::Any;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::Workers;
+use super::handover::{Accepted, Destination, Handed, STUCK_AFTER};
 use super::listener::{Accepting, ListenerState, ListeningSocket};
-use crate::channel::{ChannelOptions, Handler, Permit, Permits};
-use crate::event_loop::{Context, LoopHandle, Next, Time, TimerId, WatchId};
+use crate::channel::Permits;
+use crate::event_loop::{Context, LoopHandle, Next, Throttle, TimerId, WatchId};
 use crate::sync::{Mutex, Ordering, lock};
 use crate::sys::socket::{self, AcceptError, Socket};
 use crate::sys::{Interest, Trigger};
-use crate::wire::{Address, Family, Transport};
+use crate::wire::Address;
 
 /// One listener's share of a turn.
 const ACCEPTS_PER_TURN: usize = 64;
@@ -23,65 +23,6 @@ const SHORTEST_REST: Duration = Duration::from_millis(10);
 const LONGEST_REST: Duration = Duration::from_secs(1);
 
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
-
-pub(super) struct Accepted {
-    socket: Socket,
-    peer: Address,
-    permit: Permit,
-}
-
-/// Where accepted connections go. The boss does not know the workers' state type.
-pub(super) trait Destination: Send + Sync {
-    /// `boss` is the accepting loop's context.
-    fn take(self: Arc<Self>, boss: &mut dyn Any, accepted: Accepted);
-}
-
-pub(super) struct Handover<S: 'static, F> {
-    pub(super) workers: Workers<S>,
-    pub(super) options: ChannelOptions,
-    pub(super) family: Family,
-    pub(super) inherits_options: bool,
-    pub(super) make: Arc<F>,
-}
-
-impl<S, H, F> Destination for Handover<S, F>
-where
-    H: Handler<S>,
-    F: Fn(&Address) -> (H::Codec, H) + Send + Sync + 'static,
-{
-    fn take(self: Arc<Self>, boss: &mut dyn Any, accepted: Accepted) {
-        let worker = self.workers.next(accepted.peer.socket_addr().map(|peer| peer.ip()));
-        match boss.downcast_mut::<Context<S>>() {
-            Some(cx) if cx.loop_handle() == worker => self.open(cx, accepted),
-            _ => {
-                let handover = Arc::clone(&self);
-                if let Err(refused) = worker.post(move |cx, _| handover.open(cx, accepted)) {
-                    log::debug!("dropping a new connection: {refused}");
-                }
-            }
-        }
-    }
-}
-
-impl<S, H, F> Handover<S, F>
-where
-    H: Handler<S>,
-    F: Fn(&Address) -> (H::Codec, H),
-{
-    fn open(&self, cx: &mut Context<S>, Accepted { socket, peer, permit }: Accepted) {
-        let prepared = cx.check_open().and_then(|()| match self.inherits_options {
-            true => Ok(()),
-            false => self.options.apply(&socket, self.family),
-        });
-        match prepared.and_then(|()| cx.guard("a server's factory", |_| (self.make)(&peer))) {
-            Ok((codec, handler)) => {
-                let transport = Transport::Socket(socket, self.family);
-                cx.open_channel(transport, peer, &self.options, Some(permit), codec, handler);
-            }
-            Err(error) => log::debug!("dropping the connection from {peer}: {error}"),
-        }
-    }
-}
 
 enum Watch {
     /// The selector does not have the socket yet.
@@ -94,7 +35,9 @@ struct State {
     watch: Watch,
     rest: Option<TimerId>,
     next_rest: Duration,
-    next_warning: Time,
+    warnings: Throttle,
+    /// Looks for connections that wait at a loop that is stuck.
+    rescue: Option<TimerId>,
 }
 
 /// Lives for as long as its loop holds it: in the socket's handler, a timer or a message.
@@ -104,6 +47,8 @@ pub(super) struct Acceptor<B: 'static> {
     permits: Arc<Permits>,
     destination: Arc<dyn Destination>,
     socket: Weak<ListeningSocket>,
+    /// Whether a nudge is on its way.
+    is_nudged: AtomicBool,
     /// Only the boss's thread locks it.
     state: Mutex<State>,
 }
@@ -117,8 +62,14 @@ impl<B> Acceptor<B> {
     ) -> io::Result<()> {
         let socket = Arc::new(socket);
         let weak_socket = Arc::downgrade(&socket);
-        let (watch, next_warning) = (Watch::Waiting(socket), Time::default());
-        let state = Mutex::new(State { watch, rest: None, next_rest: SHORTEST_REST, next_warning });
+        let (watch, warnings) = (Watch::Waiting(socket), Throttle::default());
+        let state = Mutex::new(State {
+            watch,
+            rest: None,
+            next_rest: SHORTEST_REST,
+            warnings,
+            rescue: None,
+        });
         let counted = Arc::clone(&shared);
         let permits = Permits::new(move || counted.leave());
         let acceptor = Acceptor {
@@ -127,6 +78,7 @@ impl<B> Acceptor<B> {
             permits,
             destination,
             socket: weak_socket,
+            is_nudged: AtomicBool::new(false),
             state,
         };
         let acceptor = Arc::new(acceptor);
@@ -138,7 +90,7 @@ impl<B> Acceptor<B> {
     fn update(self: Arc<Self>, cx: &mut Context<B>) {
         let mut state = lock(&self.state);
         let must_close = self.shared.is_closed() || !cx.is_serving();
-        // Only a freed descriptor cuts a rest short: the failed accept may itself cause a nudge.
+        // Only new room cuts a rest short: the failed accept may itself cause a nudge.
         if state.rest.is_some() && self.shared.is_stalled.load(Ordering::SeqCst) && !must_close {
             return;
         }
@@ -176,13 +128,21 @@ impl<B> Acceptor<B> {
         if let Err(error) = outcome
             && self.socket.strong_count() > 0
         {
-            self.rest(cx, &error);
+            self.back_off(cx, &error);
         }
     }
 
     fn accept(self: &Arc<Self>, listener: &Socket, cx: &mut Context<B>) -> Next {
         for _ in (0..ACCEPTS_PER_TURN).take_while(|&n| n == 0 || socket::may_have_caller(listener))
         {
+            if !self.destination.has_room() {
+                self.rest(cx, SHORTEST_REST);
+                // A worker that made room just now found nobody to tell.
+                if self.destination.has_room() {
+                    self.shared.end_stall();
+                }
+                return Next::Watch(Interest::empty());
+            }
             // Whoever makes room, or resumes the listener, nudges it.
             if !self.shared.reserve() {
                 return Next::Watch(Interest::empty());
@@ -192,13 +152,19 @@ impl<B> Acceptor<B> {
                     let permit = self.permits.issue();
                     let accepted = Accepted { socket, peer: Address::from_raw(&peer), permit };
                     // A chooser is user code, and must not cost the listener its life.
-                    _ = cx
-                        .guard("a chooser", |cx| Arc::clone(&self.destination).take(cx, accepted));
+                    let take =
+                        |cx: &mut Context<B>| Arc::clone(&self.destination).take(cx, accepted);
+                    if let Ok(Handed::ToABusyLoop) = cx.guard("a chooser", take) {
+                        self.rescue_later(cx);
+                    }
                 }
                 Err(AcceptError::Empty) => break,
                 Err(AcceptError::Skipped) => {}
                 Err(AcceptError::Stalled(error)) => {
-                    self.rest(cx, &error);
+                    self.back_off(cx, &error);
+                    if socket::is_out_of_descriptors(&error) {
+                        self.destination.free_a_descriptor();
+                    }
                     return Next::Watch(Interest::empty());
                 }
             }
@@ -207,19 +173,37 @@ impl<B> Acceptor<B> {
         Next::Keep
     }
 
+    fn rescue_later(self: &Arc<Self>, cx: &mut Context<B>) {
+        lock(&self.state).rescue.get_or_insert_with(|| {
+            // Weak, so that it keeps no closed listener's state.
+            let acceptor = Arc::downgrade(self);
+            cx.schedule(STUCK_AFTER, move |cx, _| {
+                let Some(acceptor) = acceptor.upgrade() else { return };
+                lock(&acceptor.state).rescue = None;
+                if Arc::clone(&acceptor.destination).rescue() == Handed::ToABusyLoop {
+                    acceptor.rescue_later(cx);
+                }
+            })
+        });
+    }
+
     /// The connection stays in the backlog, so going on at once would spin.
-    fn rest(self: &Arc<Self>, cx: &mut Context<B>, cause: &io::Error) {
-        let (mut state, now) = (lock(&self.state), cx.clock().now());
-        if now >= state.next_warning {
-            state.next_warning = now + WARNING_INTERVAL;
-            log::warn!(
-                "cannot accept on {} for now, and will keep trying: {cause}",
-                self.shared.address
-            );
+    fn back_off(self: &Arc<Self>, cx: &mut Context<B>, cause: &io::Error) {
+        let mut state = lock(&self.state);
+        if state.warnings.allows(cx.clock().now(), WARNING_INTERVAL) {
+            let address = &self.shared.address;
+            log::warn!("cannot accept on {address} for now, and will keep trying: {cause}");
         }
-        self.shared.is_stalled.store(true, Ordering::SeqCst);
-        let (acceptor, rest) = (Arc::clone(self), state.next_rest);
+        let rest = state.next_rest;
         state.next_rest = (2 * rest).min(LONGEST_REST);
+        drop(state);
+        self.rest(cx, rest);
+    }
+
+    /// Accepts again after `rest`, or as soon as the stall is ended.
+    fn rest(self: &Arc<Self>, cx: &mut Context<B>, rest: Duration) {
+        self.shared.is_stalled.store(true, Ordering::SeqCst);
+        let (acceptor, mut state) = (Arc::clone(self), lock(&self.state));
         let timer = cx.schedule(rest, move |cx, _| {
             lock(&acceptor.state).rest = None;
             acceptor.update(cx);
@@ -232,8 +216,13 @@ impl<B> Acceptor<B> {
 
 impl<B> Accepting for Acceptor<B> {
     fn nudge(self: Arc<Self>) {
-        // A loop that refuses has closed its listeners.
-        _ = self.boss.clone().post(move |cx, _| self.update(cx));
+        if !self.is_nudged.swap(true, Ordering::SeqCst) {
+            // A loop that refuses has closed its listeners.
+            _ = self.boss.clone().post(move |cx, _| {
+                self.is_nudged.store(false, Ordering::SeqCst);
+                self.update(cx);
+            });
+        }
     }
 
     fn duplicate_socket(&self) -> Option<io::Result<OwnedFd>> {

@@ -25,7 +25,7 @@ pub(super) struct ListenerState {
     open: AtomicUsize,
     is_paused: AtomicBool,
     is_closed: AtomicBool,
-    /// An acceptor is out of descriptors, and no connection has ended since.
+    /// An acceptor is out of descriptors or of workers, and nothing has changed since.
     pub(super) is_stalled: AtomicBool,
     acceptors: Mutex<Vec<(LoopId, Weak<dyn Accepting>)>>,
     file: Mutex<Option<SocketFile>>,
@@ -94,7 +94,11 @@ impl ListenerState {
     /// One of its connections has closed its socket.
     pub(super) fn leave(&self) {
         self.cancel_reservation();
-        // A descriptor has been freed.
+        self.end_stall();
+    }
+
+    /// A descriptor has been freed, or a worker has taken its connections.
+    pub(super) fn end_stall(&self) {
         if self.is_stalled.load(SeqCst) && self.is_stalled.swap(false, SeqCst) {
             self.nudge();
         }
@@ -127,7 +131,7 @@ impl Drop for Counted {
     fn drop(&mut self) {
         if self.0.sockets.fetch_sub(1, SeqCst) == 1 {
             drop(lock(&self.0.file).take());
-            self.0.all_closed.announce(());
+            self.0.all_closed.announce(Ok(()));
         }
     }
 }

@@ -2,6 +2,7 @@
 
 mod acceptor;
 mod client;
+mod handover;
 mod listener;
 mod server;
 

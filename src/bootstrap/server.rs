@@ -4,7 +4,8 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::{fmt, io};
 
-use super::acceptor::{Acceptor, Destination, Handover};
+use super::acceptor::Acceptor;
+use super::handover::{Destination, Handover, Recipe};
 use super::listener::{ListenerState, ListeningSocket};
 use super::{Listener, Workers};
 use crate::channel::{ChannelOptions, Handler};
@@ -146,12 +147,12 @@ impl<S> Server<S> {
             return Promise::resolved(bind());
         }
         let (promise, resolver) = Promise::new(None);
-        let posted = self.workers.any().post(move |cx, _| {
+        let queued = self.workers.any().execute(move |cx, _| {
             if resolver.begin() {
-                cx.offload_into(resolver, bind);
+                cx.look_up_into(resolver, bind);
             }
         });
-        promise.unless_refused(posted)
+        promise.unless_refused(queued)
     }
 
     /// Like [`bind`](Self::bind), with a socket that is listening already: a
@@ -251,13 +252,14 @@ impl<S> Server<S> {
         // Now, so that a failure reaches the caller, and the boss never waits for a thread.
         start_all(self.workers.all()).into_iter().collect::<io::Result<()>>()?;
         let local = sockets[0].local_addr()?;
-        let (family, make) = (Family::of_adopted(&sockets[0])?, Arc::new(make));
+        let family = Family::of_adopted(&sockets[0])?;
         let inherits_options = inherits_options && family != Family::Unix;
-        let destination = |workers: Workers<S>| -> Arc<dyn Destination> {
-            let (options, make) = (self.options.clone(), Arc::clone(&make));
-            Arc::new(Handover { workers, options, family, inherits_options, make })
-        };
+        let recipe =
+            Arc::new(Recipe { options: self.options.clone(), family, inherits_options, make });
         let shared = ListenerState::new(Address::from_raw(&local), self.max_connections, file);
+        let destination = |workers: Workers<S>| -> Arc<dyn Destination> {
+            Arc::new(Handover::new(workers, Arc::clone(&recipe), Arc::clone(&shared)))
+        };
         let sockets: Vec<_> =
             sockets.into_iter().map(|s| ListeningSocket::new(s, &shared)).collect();
         let is_per_loop = sockets.len() > 1;

@@ -38,15 +38,18 @@ impl<S> Hooks<S> for ChannelHooks {
             cx.deliver_notices(state);
             cx.settle_all(state);
         }
+        cx.shed_if_pressed();
         cx.end_streams_turn();
         let channels = cx.channels();
-        let (count, queued) = (channels.count(), channels.budget.used());
+        let (count, queued, held) =
+            (channels.count(), channels.account.output().used, channels.account.held());
         if !channels.is_trim_scheduled && channels.wants_trim() {
             channels.is_trim_scheduled = true;
-            cx.schedule(TRIM_DELAY, |cx, _| cx.channels().trim());
+            cx.schedule(TRIM_DELAY, |cx, _| cx.trim_channels());
         }
         cx.loop_handle().metrics().channels.set(count as u64);
         cx.loop_handle().metrics().queued_output.set(queued as u64);
+        cx.loop_handle().metrics().held_memory.set(held as u64);
     }
 
     fn has_work(&self, cx: &Context<S>) -> bool {
@@ -99,12 +102,6 @@ impl<S> Channels<S> {
 
     #[inline]
     fn wants_trim(&self) -> bool {
-        self.streams.wants_trim() || self.datagrams.wants_trim()
-    }
-
-    fn trim(&mut self) {
-        self.streams.trim();
-        self.datagrams.trim();
-        self.is_trim_scheduled = false;
+        self.streams.wants_trim() || self.datagrams.wants_trim() || self.account.wants_trim()
     }
 }

@@ -6,16 +6,19 @@
 //!
 //! `stream` and `datagram` know nothing of each other. The files beside this one are what they share.
 
-mod budget;
 mod datagram;
 mod dirty;
 mod hooks;
 mod lift;
+mod memory;
 mod phase;
+mod shed;
 mod socket_options;
 mod stream;
 
-use self::budget::Budget;
+use self::memory::{Account, MemoryPool};
+use std::sync::Arc;
+
 use self::datagram::Datagrams;
 pub use self::datagram::{
     DatagramHandler, DatagramId, DatagramOptions, DatagramPeer, DatagramSocket, Packet,
@@ -36,7 +39,7 @@ const DATAGRAM_TAG: u32 = 2;
 struct Channels<S: 'static> {
     streams: Streams<S>,
     datagrams: Datagrams<S>,
-    budget: Budget,
+    account: Account,
     tally: Tally,
     is_trim_scheduled: bool,
 }
@@ -64,10 +67,13 @@ impl<S> Context<S> {
 
     #[cold]
     fn install_channels(&mut self) {
+        let (commons, handle) = (self.commons(), self.loop_handle().clone());
+        let pool = Arc::clone(commons.upper(|| MemoryPool::new(commons.memory_budget)));
+        let summon = move || _ = handle.post(|cx, _| cx.shed());
         let channels = Channels::<S> {
-            streams: Streams::new(self.clock().clone()),
+            streams: Streams::new(self.clock().clone(), commons.memory_budget / commons.loops),
             datagrams: Datagrams::new(),
-            budget: Budget::new(self.output_budget()),
+            account: Account::new(pool, self.output_budget(), summon),
             tally: Tally::default(),
             is_trim_scheduled: false,
         };

@@ -18,6 +18,42 @@ impl Time {
     }
 }
 
+/// A [`Time`] in half the space, rounded up to an eighth of a second. It saturates after 18 years.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct CoarseTime(u32);
+
+const COARSE_BITS: u32 = 27;
+
+impl From<Time> for CoarseTime {
+    #[inline]
+    fn from(time: Time) -> CoarseTime {
+        CoarseTime(u32::try_from((time.0 >> COARSE_BITS) + 1).unwrap_or(u32::MAX))
+    }
+}
+
+impl From<CoarseTime> for Time {
+    fn from(time: CoarseTime) -> Time {
+        Time(u64::from(time.0) << COARSE_BITS)
+    }
+}
+
+/// Lets something happen at most once in an interval.
+#[derive(Default)]
+pub(crate) struct Throttle {
+    next: Time,
+}
+
+impl Throttle {
+    #[inline]
+    pub(crate) fn allows(&mut self, now: Time, interval: Duration) -> bool {
+        let is_due = now >= self.next;
+        if is_due {
+            self.next = now + interval;
+        }
+        is_due
+    }
+}
+
 impl std::ops::Add<Duration> for Time {
     type Output = Time;
 

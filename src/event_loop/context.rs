@@ -8,10 +8,12 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use super::clock::{Clock, Time};
+use super::commons::Commons;
 use super::handle::LoopHandle;
 use super::life::Life;
-use super::offload::{Offloads, Pool};
+use super::offload::Offloads;
 use super::options::LoopOptions;
+use super::shedding::Warnings;
 use super::tasks::LocalQueues;
 use super::timers::Timers;
 use super::upper::Upper;
@@ -42,6 +44,8 @@ pub struct Context<S: 'static = ()> {
     pub(super) offloads: Offloads<S>,
     pub(super) life: Life<S>,
     pub(super) upper: Upper<S>,
+    pub(super) warnings: Warnings,
+    commons: Arc<Commons>,
     id: LoopId,
     turn_began: Time,
     skips_spin: bool,
@@ -54,7 +58,7 @@ impl<S> Context<S> {
     pub(super) fn new(
         handle: LoopHandle<S>,
         selector: Box<dyn Selector>,
-        pool: Arc<Pool>,
+        commons: Arc<Commons>,
         options: &LoopOptions<S>,
     ) -> Context<S> {
         Context {
@@ -63,9 +67,11 @@ impl<S> Context<S> {
             timers: Timers::new(),
             poller: Poller::new(selector, options),
             watches: Watches::new(),
-            offloads: Offloads::new(pool),
+            offloads: Offloads::new(Arc::clone(&commons.pools)),
             life: Life::new(),
             upper: Upper::empty(),
+            warnings: Warnings::default(),
+            commons,
             id: handle.0.id,
             handle,
             turn_began: Time::default(),
@@ -129,6 +135,10 @@ impl<S> Context<S> {
         std::mem::take(&mut self.skips_spin)
     }
 
+    pub(crate) fn commons(&self) -> &Commons {
+        &self.commons
+    }
+
     pub(crate) fn output_budget(&self) -> usize {
         self.output_budget
     }
@@ -164,6 +174,7 @@ impl<S> Context<S> {
         self.tasks.shrink();
         self.timers.shrink();
         self.watches.shrink();
+        self.offloads.shrink();
     }
 
     #[inline]

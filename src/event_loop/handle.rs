@@ -105,20 +105,25 @@ impl<S> LoopHandle<S> {
         self.0.io_ratio.load(Ordering::Relaxed)
     }
 
-    /// Moves every registration to a new selector. On failure the old one stays.
+    /// Moves every registration to a new selector. On failure the old one stays. The request travels
+    /// as a task does.
     pub fn rebuild_selector(&self) -> Promise<()> {
         let (promise, resolver) = Promise::new(Some(self.0.id));
-        let posted = self.post(|cx, _| {
+        let queued = self.execute(|cx, _| {
             if resolver.begin() {
                 resolver.resolve(cx.rebuild_selector());
             }
         });
-        promise.unless_refused(posted)
+        promise.unless_refused(queued)
     }
 
     /// Returns the loop's figures. It takes no lock, so it works while the loop is stuck.
     pub fn snapshot(&self) -> Snapshot {
         self.0.metrics.snapshot(self.0.clock.now(), self.0.inbox.len())
+    }
+
+    pub(crate) fn busy_for(&self) -> std::time::Duration {
+        self.0.metrics.activity(self.0.clock.now()).1
     }
 
     #[inline]

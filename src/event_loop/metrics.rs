@@ -37,6 +37,8 @@ pub struct Snapshot {
     pub channels: usize,
     /// Bytes of output queued on its channels.
     pub queued_output: usize,
+    /// Bytes that its channels hold against the [`memory_budget`](crate::LoopOptions::memory_budget).
+    pub held_memory: usize,
     /// Pending timers, its channels' among them.
     pub timers: usize,
     /// Turns completed.
@@ -59,6 +61,14 @@ pub struct Snapshot {
     pub rejections: u64,
     /// Times that the selector was replaced.
     pub rebuilds: u64,
+    /// Channels cut, and datagram queues dropped, to keep within the memory budget.
+    pub shed_for_memory: u64,
+    /// Silent channels cut to give a newcomer a descriptor.
+    pub shed_for_descriptors: u64,
+    /// Jobs of closed channels that were dropped before they ran.
+    pub shed_jobs: u64,
+    /// New connections that went to another loop because this one was taking none.
+    pub passed_over: u64,
 }
 
 /// A figure that only the loop's thread writes.
@@ -99,7 +109,12 @@ pub(crate) struct Metrics {
     pub(super) panics: Figure,
     pub(super) rebuilds: Figure,
     pub(crate) channels: Figure,
+    pub(crate) held_memory: Figure,
+    pub(super) shed_for_memory: Figure,
+    pub(super) shed_for_descriptors: Figure,
+    pub(super) shed_jobs: Figure,
     pub(super) rejections: AtomicU64,
+    pub(crate) passed_over: AtomicU64,
 }
 
 /// The clock's readings between the phases of one turn.
@@ -148,14 +163,20 @@ impl Metrics {
         self.enter(Phase::Waiting);
     }
 
-    pub(super) fn snapshot(&self, now: Time, queued_tasks: usize) -> Snapshot {
+    /// What the loop is doing, and for how long its turn has been at work.
+    pub(super) fn activity(&self, now: Time) -> (Phase, Duration) {
         let phases = [Phase::Waiting, Phase::Io, Phase::Tasks, Phase::Flush];
         let phase = phases[usize::from(self.phase.load(Relaxed))];
         let busy_since = if phase == Phase::Waiting { now } else { Time(self.busy_since.get()) };
+        (phase, now.since(busy_since))
+    }
+
+    pub(super) fn snapshot(&self, now: Time, queued_tasks: usize) -> Snapshot {
+        let (phase, busy_for) = self.activity(now);
         let duration = |figure: &Figure| Duration::from_nanos(figure.get());
         Snapshot {
             phase,
-            busy_for: now.since(busy_since),
+            busy_for,
             pending_tasks: queued_tasks + self.local_tasks.get() as usize,
             channels: self.channels.get() as usize,
             queued_output: self.queued_output.get() as usize,
@@ -170,6 +191,11 @@ impl Metrics {
             panics: self.panics.get(),
             rejections: self.rejections.load(Relaxed),
             rebuilds: self.rebuilds.get(),
+            held_memory: self.held_memory.get() as usize,
+            shed_for_memory: self.shed_for_memory.get(),
+            shed_for_descriptors: self.shed_for_descriptors.get(),
+            shed_jobs: self.shed_jobs.get(),
+            passed_over: self.passed_over.load(Relaxed),
         }
     }
 }

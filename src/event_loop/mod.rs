@@ -7,12 +7,14 @@
 //! and any part may name them: every callback is given the whole [`Context`].
 
 mod clock;
+mod commons;
 mod context;
 mod handle;
 mod life;
 mod metrics;
 mod offload;
 mod options;
+mod shedding;
 mod tasks;
 mod timers;
 mod turn;
@@ -20,14 +22,15 @@ mod upper;
 mod wait;
 mod watch;
 
-pub(crate) use self::clock::{Clock, Time};
+pub(crate) use self::clock::{Clock, CoarseTime, Throttle, Time};
 pub use self::context::Context;
 pub use self::handle::LoopHandle;
 pub(crate) use self::life::{GroupDrain, Launcher, Parent, start_all};
 pub use self::life::{ShutdownReport, Status};
 pub use self::metrics::{Phase, Snapshot};
-pub(crate) use self::offload::Admission;
+pub(crate) use self::offload::{Admission, OffloadId};
 pub use self::options::LoopOptions;
+pub(crate) use self::shedding::Shedding;
 pub use self::tasks::{Task, TaskQueue, WhenFull};
 pub use self::timers::{Scheduled, TimerId};
 pub use self::turn::EventLoop;

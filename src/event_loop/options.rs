@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
-use super::offload::Pool;
+use super::commons::Commons;
+use super::offload::Pools;
 use super::tasks::{Queue, TaskQueue, Unbounded, WhenFull};
 use super::wait::{Select, SelectStrategy};
 use crate::error::invalid;
-use crate::sys::{Selector, SystemSelector};
+use crate::sys::{Selector, SystemSelector, memory};
 
 /// The default queue takes 4 KiB until it first fills, and then 512 KiB.
 const FIRST_PENDING_TASKS: usize = 64;
@@ -17,6 +18,10 @@ const DEFAULT_PENDING_TASKS: usize = 8192;
 const DEFAULT_LOCAL_TASKS: usize = 1 << 20;
 /// A bounded queue takes all its memory at once, and this many slots are 1 GiB.
 const MOST_PENDING_TASKS: usize = 1 << 24;
+
+/// The budget is one of this many shares of the process's memory. The others are for the program, the
+/// allocator's slack, and the kernel's socket buffers, which a cgroup counts too.
+const DEFAULT_MEMORY_SHARES: usize = 4;
 
 type Maker<T> = Arc<dyn Fn() -> T + Send + Sync>;
 pub(super) type SelectorProvider = Maker<io::Result<Box<dyn Selector>>>;
@@ -49,6 +54,7 @@ pub struct LoopOptions<S: 'static = ()> {
     offload_threads: usize,
     max_pending_offloads: usize,
     pub(super) output_budget: usize,
+    memory_budget: Option<usize>,
 }
 
 impl<S> LoopOptions<S> {
@@ -67,7 +73,8 @@ impl<S> LoopOptions<S> {
             stop_on_panic: false,
             offload_threads: 16,
             max_pending_offloads: 8192,
-            output_budget: 1 << 30,
+            output_budget: usize::MAX,
+            memory_budget: None,
         }
     }
 
@@ -161,8 +168,20 @@ impl<S> LoopOptions<S> {
         self
     }
 
-    /// Bounds the output queued on all the loop's channels together (default 1 GiB). Past it, a
-    /// write fails on any channel that already has output waiting for its peer.
+    /// Bounds the memory that all the channels and datagram sockets of the group, or of a lone loop,
+    /// hold in unfinished input and unsent output. Past it, those that have held the most for the
+    /// longest are cut, with [`Error::OverBudget`](crate::Error::OverBudget).
+    ///
+    /// The default is a quarter of what the process may use: the least of the physical memory, its
+    /// cgroup's limit and its resource limits.
+    pub fn memory_budget(mut self, bytes: usize) -> Self {
+        self.memory_budget = Some(bytes);
+        self
+    }
+
+    /// Bounds the output queued on all of one loop's channels together (default: no bound but the
+    /// [`memory_budget`](Self::memory_budget)). Past it, a write fails on any channel that already has
+    /// output waiting for its peer, however well that peer behaves.
     pub fn output_budget(mut self, bytes: usize) -> Self {
         self.output_budget = bytes;
         self
@@ -176,6 +195,9 @@ impl<S> LoopOptions<S> {
             return Err(invalid(format!(
                 "max_pending_tasks must be from 16 to {MOST_PENDING_TASKS}, not {count}"
             )));
+        }
+        if self.memory_budget == Some(0) {
+            return Err(invalid("memory_budget must be at least 1; `usize::MAX` turns it off"));
         }
         if self.offload_threads == 0 || self.max_pending_offloads == 0 {
             return Err(invalid("offload_pool needs at least one thread and one pending job"));
@@ -191,8 +213,10 @@ impl<S> LoopOptions<S> {
         }
     }
 
-    pub(super) fn make_pool(&self) -> Arc<Pool> {
-        Arc::new(Pool::new(self.offload_threads, self.max_pending_offloads))
+    pub(super) fn make_commons(&self, loops: usize) -> Arc<Commons> {
+        let pools = Pools::new(self.offload_threads, self.max_pending_offloads);
+        let budget = self.memory_budget.unwrap_or_else(|| memory::usable() / DEFAULT_MEMORY_SHARES);
+        Commons::new(pools, loops, budget)
     }
 
     pub(super) fn max_local_tasks(&self) -> usize {

@@ -6,17 +6,18 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
-use super::clock::{Clock, Time};
+use super::clock::{Clock, Throttle, Time};
+use super::commons::Commons;
 use super::context::Context;
 use super::handle::{LoopHandle, Shared};
 use super::life::ShutdownReport;
 use super::metrics::{Phase, TurnTimes};
-use super::offload::Pool;
 use super::options::LoopOptions;
 use super::tasks::TaskCounts;
 use super::wait::Waiter;
 use super::watch;
 use crate::current::{Owning, Running};
+use crate::error::{Error, duplicate};
 use crate::sys::{ReadyKeys, Selector};
 use crate::table::Key;
 
@@ -56,7 +57,7 @@ pub struct EventLoop<S: 'static = ()> {
     /// Whether `prepare_wait` has told producers that the loop sleeps.
     sleeps_outside: bool,
     slow_turn: Duration,
-    next_warning: Time,
+    warnings: Throttle,
     _owning: Owning,
     /// Last, so that a group's loop is announced as ended only when all else has been dropped.
     termination: Termination<S>,
@@ -66,11 +67,19 @@ pub struct EventLoop<S: 'static = ()> {
 struct Termination<S: 'static> {
     shared: Arc<Shared<S>>,
     report: Option<ShutdownReport>,
+    failure: Option<io::Error>,
+}
+
+impl<S> Termination<S> {
+    fn announce(&mut self) {
+        let report = self.report.unwrap_or_default();
+        self.shared.life.terminate(self.failure.take().map_or(Ok(report), Err));
+    }
 }
 
 impl<S> Drop for Termination<S> {
     fn drop(&mut self) {
-        self.shared.life.terminate(self.report.unwrap_or_default());
+        self.announce();
     }
 }
 
@@ -94,27 +103,27 @@ impl<S> EventLoop<S> {
         let selector = (options.selector)()?;
         let name = std::thread::current().name().unwrap_or("netloop").to_owned();
         let shared = Arc::new(Shared::new(options, (0, name), clock, selector.waker(), None));
-        let (owning, pool) = (Owning::new(shared.id), options.make_pool());
-        Ok(EventLoop::assemble(LoopHandle(shared), owning, selector, pool, options, state))
+        let (owning, commons) = (Owning::new(shared.id), options.make_commons(1));
+        Ok(EventLoop::assemble(LoopHandle(shared), owning, selector, commons, options, state))
     }
 
     pub(super) fn assemble(
         handle: LoopHandle<S>,
         owning: Owning,
         selector: Box<dyn Selector>,
-        pool: Arc<Pool>,
+        commons: Arc<Commons>,
         options: &LoopOptions<S>,
         state: S,
     ) -> EventLoop<S> {
         EventLoop {
-            termination: Termination { shared: Arc::clone(&handle.0), report: None },
-            cx: Context::new(handle, selector, pool, options),
+            termination: Termination { shared: Arc::clone(&handle.0), report: None, failure: None },
+            cx: Context::new(handle, selector, commons, options),
             state,
             keys: ReadyKeys::new(),
             waiter: Waiter::new((options.select_strategy)()),
             sleeps_outside: false,
             slow_turn: options.slow_turn,
-            next_warning: Time::default(),
+            warnings: Throttle::default(),
             _owning: owning,
         }
     }
@@ -274,8 +283,7 @@ impl<S> EventLoop<S> {
         shared.metrics.local_tasks.set(self.cx.tasks.len() as u64);
         shared.metrics.timers.set(self.cx.timers.len() as u64);
         shared.metrics.end_turn(times);
-        if times.busy() > self.slow_turn && times.ended >= self.next_warning {
-            self.next_warning = times.ended + WARNING_INTERVAL;
+        if times.busy() > self.slow_turn && self.warnings.allows(times.ended, WARNING_INTERVAL) {
             let (name, took, phase) = (&shared.name, times.busy(), times.slowest_phase());
             log::warn!("{name}: slow turn: it took {took:.1?}, most of it in {phase}");
         }
@@ -284,13 +292,14 @@ impl<S> EventLoop<S> {
     fn finish(&mut self) {
         if self.termination.report.is_none() {
             self.termination.report = Some(self.cx.finish(&mut self.state));
+            self.termination.failure = self.cx.life.failure().map(duplicate);
         }
     }
 
     /// If the loop has ended, tells those who wait for that, and returns how.
     fn announce_end(&mut self) -> io::Result<Option<ShutdownReport>> {
         let Some(report) = self.termination.report else { return Ok(None) };
-        self.termination.shared.life.terminate(report);
+        self.termination.announce();
         self.cx.life.take_failure().map_or(Ok(Some(report)), Err)
     }
 }
@@ -298,6 +307,9 @@ impl<S> EventLoop<S> {
 impl<S> Drop for EventLoop<S> {
     fn drop(&mut self) {
         let _running = self.enter();
+        if std::thread::panicking() && self.termination.report.is_none() {
+            self.cx.fail(Error::Panicked("the thread that owns the loop".into()).into());
+        }
         self.finish();
     }
 }

@@ -80,7 +80,7 @@ impl<S> GroupBuilder<S> {
         make_state: impl Fn(usize) -> S + Send + Sync + 'static,
     ) -> io::Result<EventLoopGroup<S>> {
         let count = thread_count(self.threads, env::var_os(THREADS_VARIABLE).as_deref())?;
-        let launcher = Launcher::new(self.options, Arc::new(make_state))?;
+        let launcher = Launcher::new(self.options, count, Arc::new(make_state))?;
         let threads = Arc::new(Mutex::new(Vec::new()));
         let prepare = |index| {
             let (factory, threads) = (Arc::clone(&self.factory), Arc::clone(&threads));

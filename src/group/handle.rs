@@ -8,7 +8,7 @@ use std::time::Duration;
 use std::{fmt, io, slice};
 
 use super::{Chooser, Loops};
-use crate::error::{Rejected, duplicate};
+use crate::error::Rejected;
 use crate::event_loop::{
     Context, GroupDrain, LoopHandle, Parent, Scheduled, ShutdownReport, Status, Task, start_all,
 };
@@ -20,12 +20,10 @@ struct Inner<S: 'static> {
     chooser: Box<dyn Chooser>,
     termination: Arc<Latch<ShutdownReport>>,
     drain: OnceLock<Arc<GroupDrain<S>>>,
-    failure: Mutex<Option<io::Error>>,
 }
 
 impl<S> Parent for Inner<S> {
-    fn fail(&self, cause: &io::Error) {
-        lock(&self.failure).get_or_insert_with(|| duplicate(cause));
+    fn fail(&self) {
         self.shut_down(Duration::ZERO, Duration::ZERO);
     }
 
@@ -35,6 +33,10 @@ impl<S> Parent for Inner<S> {
         } else {
             self.drain.get_or_init(|| GroupDrain::new(&self.loops)).request(quiet, timeout);
         }
+    }
+
+    fn termination(&self) -> Promise<ShutdownReport> {
+        self.termination.promise(None)
     }
 }
 
@@ -46,20 +48,26 @@ pub struct GroupHandle<S: 'static = ()>(Arc<Inner<S>>);
 impl<S> GroupHandle<S> {
     pub(super) fn new(loops: Vec<LoopHandle<S>>, chooser: Box<dyn Chooser>) -> GroupHandle<S> {
         let termination = Arc::new(Latch::default());
-        let progress = Arc::new(Mutex::new((loops.len(), ShutdownReport::default())));
+        let progress = Arc::new(Mutex::new((loops.len(), Ok(ShutdownReport::default()))));
         for each in &loops {
             let (termination, progress) = (Arc::clone(&termination), Arc::clone(&progress));
-            each.termination().listen(move |report| {
+            each.termination().listen(move |outcome| {
                 let mut progress = lock(&progress);
-                progress.0 -= 1;
-                progress.1 += report.unwrap_or_default();
-                if progress.0 == 0 {
-                    termination.announce(progress.1);
+                let (running, total) = &mut *progress;
+                match (&mut *total, outcome) {
+                    (Ok(total), Ok(report)) => *total += report,
+                    (Ok(_), failure) => *total = failure,
+                    (Err(_), _) => {}
+                }
+                *running -= 1;
+                if *running == 0 {
+                    let total = std::mem::replace(total, Ok(ShutdownReport::default()));
+                    drop(progress);
+                    termination.announce(total);
                 }
             });
         }
-        let (drain, failure) = Default::default();
-        let inner = Arc::new(Inner { loops, chooser, termination, drain, failure });
+        let inner = Arc::new(Inner { loops, chooser, termination, drain: OnceLock::new() });
         inner.loops.iter().for_each(|each| each.set_parent(Arc::downgrade(&inner) as _));
         GroupHandle(inner)
     }
@@ -162,27 +170,20 @@ impl<S> GroupHandle<S> {
         self.shutdown_gracefully(Duration::ZERO, Duration::ZERO)
     }
 
-    /// [`Context::shutdown_on_signals`] on the first loop, which stops them all.
-    ///
-    /// # Errors
-    ///
-    /// That loop cannot start or is out of descriptors, or the caller is a loop's thread.
+    /// [`Context::shutdown_on_signals`], from any thread.
     pub fn shutdown_on_signals(&self, timeout: Duration) -> io::Result<()> {
-        self[0].submit(move |cx, _| cx.shutdown_on_signals(timeout)).wait()?
+        self[0].start().and_then(|()| self[0].stop_on_signals(timeout))
     }
 
-    /// Returns a promise of the end of the last loop.
+    /// Returns a promise of the end of the last loop. If a loop stopped by itself, that fails with
+    /// the cause.
     pub fn termination(&self) -> Promise<ShutdownReport> {
-        self.0.termination.promise(None)
+        self.0.termination()
     }
 
     /// [`LoopHandle::await_termination`] for the whole group.
     pub fn await_termination(&self, timeout: Duration) -> io::Result<bool> {
         Ok(self.termination().wait_timeout(timeout).transpose()?.is_some())
-    }
-
-    pub(super) fn take_failure(&self) -> Option<io::Error> {
-        lock(&self.0.failure).take()
     }
 }
 

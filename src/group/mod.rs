@@ -68,8 +68,7 @@ impl<S> EventLoopGroup<S> {
     /// Why the group stopped by itself, if it did: a selector kept failing, or user code panicked
     /// under [`stop_on_panic`](crate::LoopOptions::stop_on_panic).
     pub fn join(self) -> io::Result<ShutdownReport> {
-        let report = self.termination().wait()?;
-        self.take_failure().map_or(Ok(report), Err)
+        self.termination().wait()
     }
 }
 

@@ -54,6 +54,12 @@ pub trait Layer: Any + Send {
     fn check_end(&self) -> io::Result<()> {
         Ok(())
     }
+
+    /// Returns about how many bytes it holds for input that it cannot decode yet. They count against
+    /// the [memory budget](crate::LoopOptions::memory_budget). It is asked after each `decode`.
+    fn input_memory(&self) -> usize {
+        0
+    }
 }
 
 struct Level {
@@ -75,6 +81,14 @@ pub(crate) struct Layers {
     input_depth: usize,
     /// How many bytes mark the end of our output on the wire, once they have been put.
     goodbye_len: usize,
+    /// The sum of [`Layer::input_memory`], as of the last decoding.
+    input_memory: usize,
+}
+
+impl Drop for Layers {
+    fn drop(&mut self) {
+        crate::unwind::drop_each(self.levels.drain(..));
+    }
 }
 
 fn is_empty(queue: &Option<Box<Outbound>>) -> bool {
@@ -161,7 +175,20 @@ impl Layers {
         plain: &mut Vec<u8>,
         spares: &mut Spares<Outbound>,
     ) -> io::Result<()> {
-        decode(&mut self.levels, wire, plain, spares)
+        let result = decode(&mut self.levels, wire, plain, spares);
+        // Capped, so that no layer's answer can overflow a total.
+        let memory = self.levels.iter().map(|it| it.layer.input_memory().min(1 << 30));
+        self.input_memory = memory.sum();
+        result
+    }
+
+    #[inline]
+    pub(crate) fn input_memory(&self) -> usize {
+        self.input_memory
+    }
+
+    pub(crate) fn queues_mut(&mut self) -> impl Iterator<Item = &mut Outbound> {
+        self.levels.iter_mut().filter_map(|level| level.encoded.as_deref_mut())
     }
 
     /// Like [`Outbound::flush`], for `plain` and all that the layers hold. If `finishing`, which is only once

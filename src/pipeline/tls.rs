@@ -10,6 +10,9 @@ use super::Layer;
 use crate::error::{Describe, invalid};
 use crate::wire::Output;
 
+/// The most input that rustls holds.
+const LONGEST_HANDSHAKE_MESSAGE: usize = 64 << 10;
+
 /// TLS, for either end of a channel. It needs the `rustls` feature.
 ///
 /// The handshake must end within
@@ -32,6 +35,9 @@ use crate::wire::Output;
 pub struct Tls {
     connection: Connection,
     peer_has_closed: bool,
+    /// What has been received since the last plaintext or the handshake's end. rustls does not say how
+    /// much it holds.
+    undecoded: usize,
 }
 
 impl Tls {
@@ -50,7 +56,7 @@ impl Tls {
     fn new(mut connection: Connection) -> Tls {
         // The channel bounds what is encoded at a time.
         connection.set_buffer_limit(None);
-        Tls { connection, peer_has_closed: false }
+        Tls { connection, peer_has_closed: false, undecoded: 0 }
     }
 
     /// Returns the session, for the ALPN protocol, the peer's certificates and the like.
@@ -67,7 +73,8 @@ impl Tls {
 
     fn decrypt(&mut self, mut wire: &[u8], plain: &mut Vec<u8>) -> io::Result<()> {
         while !wire.is_empty() && !self.peer_has_closed {
-            self.connection.read_tls(&mut wire).describe("TLS")?;
+            let before = (plain.len(), self.is_ready());
+            self.undecoded += self.connection.read_tls(&mut wire).describe("TLS")?;
             let processed = self.connection.process_new_packets();
             // Accepting it has told the client not to send it again.
             if let Connection::Server(server) = &mut self.connection
@@ -82,6 +89,9 @@ impl Tls {
                 plain.extend_from_slice(bytes);
                 let count = bytes.len();
                 reader.consume(count);
+            }
+            if before != (plain.len(), self.is_ready()) {
+                self.undecoded = 0;
             }
             self.peer_has_closed = processed.map_err(tls_error)?.peer_has_closed();
         }
@@ -125,6 +135,10 @@ impl Layer for Tls {
 
     fn has_input_ended(&self) -> bool {
         self.peer_has_closed
+    }
+
+    fn input_memory(&self) -> usize {
+        self.undecoded.min(LONGEST_HANDSHAKE_MESSAGE)
     }
 
     fn check_end(&self) -> io::Result<()> {

@@ -1,6 +1,8 @@
 //! A result that comes later. Dropping the producing half resolves it, so none is left pending.
 
 mod latch;
+mod nesting;
+mod waiters;
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -10,6 +12,7 @@ use std::time::Duration;
 use std::{fmt, io, mem};
 
 pub(crate) use self::latch::Latch;
+pub(crate) use self::waiters::Waiters;
 use crate::current::{self, LoopId};
 use crate::error::{Error, Rejected};
 use crate::spin::{SPIN_WINDOW, spin_while};
@@ -173,7 +176,13 @@ impl<T> Promise<T> {
 
     /// Calls `listener` with the result, on the thread that resolves it, or here and now if it has
     /// resolved. The listener must not block.
-    pub fn listen(self, listener: impl FnOnce(io::Result<T>) + Send + 'static) {
+    ///
+    /// Listeners nest at most 16 deep. One that would go deeper runs once the outermost has returned.
+    pub fn listen(self, listener: impl FnOnce(io::Result<T>) + Send + 'static)
+    where
+        T: 'static,
+    {
+        let listener = |result| nesting::run(|| listener(result));
         let mut state = lock(&self.slot.state);
         match state.take_result() {
             Some(result) => {
@@ -248,7 +257,7 @@ impl<T> Resolver<T> {
     }
 
     /// Whether anyone can still learn the result.
-    pub(crate) fn is_awaited(&self) -> bool {
+    fn is_awaited(&self) -> bool {
         self.0.as_ref().is_some_and(|slot| {
             Arc::strong_count(slot) > 1
                 || matches!(lock(&slot.state).listener, Listener::Callback(_))
@@ -267,5 +276,22 @@ impl<T> Drop for Resolver<T> {
         if let Some(slot) = self.0.take() {
             slot.resolve_if(State::is_pending, Progress::Cancelled);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_chain_of_listeners_does_not_recurse() {
+        let (mut last, first) = Promise::<u32>::new(None);
+        for _ in 0..50_000 {
+            let (promise, resolver) = Promise::new(None);
+            mem::replace(&mut last, promise)
+                .listen(|count| resolver.resolve(count.map(|it| it + 1)));
+        }
+        first.resolve(Ok(0));
+        assert_eq!(last.wait_timeout(Duration::ZERO).unwrap().unwrap(), 50_000);
     }
 }

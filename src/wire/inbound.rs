@@ -3,6 +3,7 @@
 //! A read goes into one of the loop's read buffers, of which there is usually just one. A short
 //! remainder is then copied to a small buffer of the channel's own. A long one stays where it is,
 //! and the channel keeps that read buffer, so a large frame is never copied piece by piece.
+//! A buffer that a large frame has swollen is lent only to another such frame.
 
 use super::spares::{Reusable, Spares};
 
@@ -10,6 +11,9 @@ use super::spares::{Reusable, Spares};
 pub(crate) const READ_BYTES: usize = 64 * 1024;
 
 const LONGEST_COPIED_REMAINDER: usize = 16 * 1024;
+
+/// A read buffer that has doubled once.
+const LARGEST_ORDINARY: usize = 2 * (READ_BYTES + LONGEST_COPIED_REMAINDER);
 
 #[derive(Default)]
 pub(crate) struct Inbound {
@@ -43,6 +47,18 @@ impl Inbound {
         &mut self.bytes
     }
 
+    /// Shrinks it if it is larger than growing by doubling would have made it.
+    pub(crate) fn compact(&mut self) {
+        if self.bytes.capacity() > 3 * self.pending().len() {
+            *self = Inbound { bytes: self.pending().to_vec(), decoded: 0 };
+        }
+    }
+
+    #[inline]
+    fn is_swollen(&self) -> bool {
+        self.bytes.capacity() > LARGEST_ORDINARY
+    }
+
     #[inline]
     fn is_read_buffer(&self) -> bool {
         self.bytes.capacity() >= READ_BYTES
@@ -56,21 +72,31 @@ impl Reusable for Inbound {
     }
 }
 
-#[derive(Default)]
 pub(crate) struct InboundSpares {
+    swollen: Spares<Inbound>,
     read_buffers: Spares<Inbound>,
     remainders: Spares<Inbound>,
 }
 
 impl InboundSpares {
+    /// For a loop with this share of the memory budget.
+    pub(crate) fn within(share: usize) -> InboundSpares {
+        let [swollen, read_buffers, remainders] = [share; 3].map(Spares::within);
+        InboundSpares { swollen, read_buffers, remainders }
+    }
+
     /// Returns a buffer fit to read into, which starts with what `kept` held.
     #[inline]
     pub(crate) fn for_reading(&mut self, kept: Option<Box<Inbound>>) -> Box<Inbound> {
-        let remainder = match kept {
+        let is_large_frame =
+            |kept: &Inbound| kept.pending().len() >= READ_BYTES && !kept.is_swollen();
+        let (mut buffer, remainder) = match kept {
+            Some(kept) if is_large_frame(&kept) && !self.swollen.is_empty() => {
+                (self.swollen.take(), Some(kept))
+            }
             Some(kept) if kept.is_read_buffer() => return kept,
-            kept => kept,
+            kept => (self.read_buffers.take(), kept),
         };
-        let mut buffer = self.read_buffers.take();
         buffer.bytes.reserve_exact(READ_BYTES + LONGEST_COPIED_REMAINDER);
         if let Some(remainder) = remainder {
             buffer.bytes.extend_from_slice(remainder.pending());
@@ -100,6 +126,7 @@ impl InboundSpares {
     pub(crate) fn recycle(&mut self, mut buffer: Box<Inbound>) {
         buffer.clear();
         match buffer.is_read_buffer() {
+            true if buffer.is_swollen() => self.swollen.give(buffer),
             true => self.read_buffers.give(buffer),
             false => self.remainders.give(buffer),
         }
@@ -107,11 +134,12 @@ impl InboundSpares {
 
     #[inline]
     pub(crate) fn wants_trim(&self) -> bool {
-        self.read_buffers.wants_trim() || self.remainders.wants_trim()
+        self.read_buffers.wants_trim() || self.remainders.wants_trim() || self.swollen.wants_trim()
     }
 
     pub(crate) fn trim(&mut self) {
         self.read_buffers.trim();
         self.remainders.trim();
+        self.swollen.trim();
     }
 }

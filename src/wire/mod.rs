@@ -14,5 +14,5 @@ pub(crate) use self::inbound::{Inbound, InboundSpares, READ_BYTES};
 pub(crate) use self::memory::MemoryPipe;
 pub(crate) use self::outbound::{Checkpoint, Outbound, Piece, Progress};
 pub use self::output::Output;
-pub(crate) use self::spares::Spares;
+pub(crate) use self::spares::{Reusable, Spares};
 pub(crate) use self::transport::{Family, Transport};

@@ -17,6 +17,7 @@ use super::Transport;
 use super::spares::{Reusable, Spares};
 use crate::sys::socket::{self, MAX_TRANSFER_BYTES};
 use crate::sys::{ancillary, zero_copy};
+use crate::unwind;
 
 /// A tail this long becomes a segment instead of growing, so that its memory goes once it is sent.
 const LONGEST_TAIL: usize = 64 * 1024;
@@ -37,7 +38,8 @@ const SENDS_PER_FLUSH: usize = 16;
 const DESCRIPTOR_WEIGHT: usize = 4096;
 
 enum Segment {
-    Bytes(Bytes),
+    /// With the bytes of its allocation that are sent or were never filled.
+    Bytes(Bytes, usize),
     /// A descriptor, and the bytes that it travels with.
     WithFd(Bytes, OwnedFd),
     File {
@@ -50,10 +52,14 @@ enum Segment {
 }
 
 impl Segment {
+    fn slack(&self) -> usize {
+        if let Segment::Bytes(_, slack) = self { *slack } else { 0 }
+    }
+
     /// Its bytes in memory, and its bytes in a file.
     fn weight(&self) -> (usize, u64) {
         match self {
-            Segment::Bytes(bytes) => (bytes.len(), 0),
+            Segment::Bytes(bytes, _) => (bytes.len(), 0),
             Segment::WithFd(bytes, _) => (bytes.len() + DESCRIPTOR_WEIGHT, 0),
             Segment::File { len, .. } => (DESCRIPTOR_WEIGHT, *len),
             Segment::Mark(_) => (size_of::<Segment>(), 0),
@@ -89,9 +95,17 @@ pub(crate) struct Outbound {
     segments: VecDeque<Segment>,
     tail: Vec<u8>,
     segment_memory: usize,
+    slack: usize,
     file_bytes: u64,
     /// The longest single write since the queue was last empty. The cap on output leaves it out.
     pub(crate) longest_write: usize,
+}
+
+impl Drop for Outbound {
+    fn drop(&mut self) {
+        // A shared buffer's owner is the user's.
+        unwind::drop_each(self.segments.drain(..));
+    }
 }
 
 impl Reusable for Outbound {
@@ -99,6 +113,8 @@ impl Reusable for Outbound {
     fn footprint(&self) -> usize {
         size_of::<Outbound>()
             + self.tail.capacity()
+            + self.segment_memory
+            + self.slack
             + self.segments.capacity() * size_of::<Segment>()
     }
 }
@@ -161,7 +177,7 @@ impl Outbound {
     pub(crate) fn put_shared(&mut self, bytes: Bytes) {
         match bytes.len() {
             ..SHORTEST_SHARED => self.put(&bytes),
-            _ => self.push(Segment::Bytes(bytes)),
+            _ => self.push(Segment::Bytes(bytes, 0)),
         }
     }
 
@@ -191,25 +207,28 @@ impl Outbound {
             return;
         }
         // A segment must not pin much more memory than it counts for.
-        let bytes = if self.tail.len() < self.tail.capacity() / 2 {
+        let segment = if self.tail.len() < self.tail.capacity() / 2 {
             let copy = Bytes::copy_from_slice(&self.tail);
             self.tail.clear();
-            copy
+            Segment::Bytes(copy, 0)
         } else {
-            std::mem::take(&mut self.tail).into()
+            let slack = self.tail.capacity() - self.tail.len();
+            Segment::Bytes(std::mem::take(&mut self.tail).into(), slack)
         };
-        self.segment_memory += bytes.len();
-        self.segments.push_back(Segment::Bytes(bytes));
+        self.count(&segment);
+        self.segments.push_back(segment);
     }
 
     fn count(&mut self, segment: &Segment) {
         let (memory, file_bytes) = segment.weight();
+        self.slack += segment.slack();
         self.segment_memory += memory;
         self.file_bytes = self.file_bytes.wrapping_add(file_bytes);
     }
 
     fn uncount(&mut self, segment: Option<Segment>) -> Option<Segment> {
         let (memory, file_bytes) = segment.as_ref()?.weight();
+        self.slack -= segment.as_ref()?.slack();
         self.segment_memory -= memory;
         self.file_bytes = self.file_bytes.wrapping_sub(file_bytes);
         segment
@@ -227,6 +246,12 @@ impl Outbound {
         }
     }
 
+    /// Gives back the room that its tail and its list of segments have far beyond their need.
+    pub(crate) fn compact(&mut self) {
+        self.tail.shrink_to(2 * self.tail.len());
+        self.segments.shrink_to(2 * self.segments.len());
+    }
+
     #[inline]
     pub(crate) fn checkpoint(&self) -> Checkpoint {
         Checkpoint { segments: self.segments.len(), tail: self.tail.len() }
@@ -238,7 +263,7 @@ impl Outbound {
             let back = self.segments.pop_back();
             self.tail.clear();
             // The first new segment begins with the old tail.
-            if let Some(Segment::Bytes(bytes)) = self.uncount(back)
+            if let Some(Segment::Bytes(bytes, _)) = self.uncount(back)
                 && self.segments.len() == checkpoint.segments
             {
                 self.tail.extend_from_slice(&bytes[..checkpoint.tail]);
@@ -252,8 +277,9 @@ impl Outbound {
     fn advance(&mut self, mut count: usize) {
         while count > 0 {
             match self.segments.front_mut() {
-                Some(Segment::Bytes(bytes)) if count < bytes.len() => {
+                Some(Segment::Bytes(bytes, slack)) if count < bytes.len() => {
                     bytes.advance(count);
+                    (*slack, self.slack) = (*slack + count, self.slack + count);
                     self.segment_memory -= std::mem::take(&mut count);
                 }
                 Some(_) => count -= self.pop_front().map_or(0, |sent| sent.weight().0),
@@ -282,7 +308,7 @@ impl Outbound {
                 }
                 _ if sends == SENDS_PER_FLUSH => return Ok(Progress::Blocked),
                 None if self.tail.len() <= MAX_TRANSFER_BYTES => self.send_tail(transport),
-                None | Some(Segment::Bytes(_)) => self.send_gathered(transport),
+                None | Some(Segment::Bytes(..)) => self.send_gathered(transport),
                 Some(_) => self.send_special(transport),
             };
             sends += 1;
@@ -319,7 +345,7 @@ impl Outbound {
         let mut parts = ArrayVec::<IoSlice<'_>, PARTS_PER_SEND>::new();
         let mut offered = 0;
         let run = self.segments.iter().map(|segment| match segment {
-            Segment::Bytes(bytes) => Some(&bytes[..]),
+            Segment::Bytes(bytes, _) => Some(&bytes[..]),
             _ => None,
         });
         for bytes in run.chain([Some(&self.tail[..])]).map_while(|bytes| bytes).take(PARTS_PER_SEND)
@@ -340,7 +366,7 @@ impl Outbound {
                 let count = ancillary::send_with_fd(transport.socket()?, bytes, fd.as_fd())?;
                 let rest = bytes.slice(count..);
                 self.pop_front();
-                self.push_front(Segment::Bytes(rest));
+                self.push_front(Segment::Bytes(rest, count));
                 Ok((count, false))
             }
             Some(Segment::File { file, offset, len, must_copy }) => {
@@ -387,7 +413,7 @@ impl Outbound {
             _ => crate::error::describe("read the file", error),
         })?;
         self.advance_file(chunk.len() as u64);
-        self.push_front(Segment::Bytes(chunk.into()));
+        self.push_front(Segment::Bytes(chunk.into(), 0));
         Ok(())
     }
 
@@ -401,7 +427,7 @@ impl Outbound {
         self.read_file_chunk()?;
         let bytes = match self.segments.front() {
             None => &self.tail[..],
-            Some(Segment::Bytes(bytes)) => bytes,
+            Some(Segment::Bytes(bytes, _)) => bytes,
             Some(&Segment::Mark(tag)) => {
                 self.pop_front();
                 return take(Piece::Mark(tag)).map(|()| 0);

@@ -476,3 +476,56 @@ fn a_wildcard_socket_replies_from_the_address_that_was_asked() {
         assert_eq!(rig.log.all(), [(); 3].map(|()| message("who?")));
     }
 }
+
+#[test]
+fn a_unix_peer_that_never_reads_holds_no_other_up_and_loses_its_place_at_the_cap() {
+    let paths = [(); 3].map(|()| TempPath::new());
+    let mut rig = Rig::bind(&paths[0].0, DatagramOptions::new().max_output(200_000), IGNORE);
+    let [_deaf, honest] = [1, 2].map(|index| UnixDatagram::bind(&paths[index].0).unwrap());
+    honest.set_nonblocking(true).unwrap();
+    // The kernel charges what a peer has not read to the sender's buffer.
+    _ = SockRef::from(&rig.socket().fd()).set_send_buffer_size(1 << 20);
+    wait_until("the cap is reached", || {
+        poll_turns(&mut rig.event_loop, 1);
+        (0..100).any(|_| rig.socket().send_to(&[0; 100], &paths[1].0).is_err())
+    });
+    rig.events(0);
+    while rig.socket().send_to(&[0; 100], &paths[1].0).is_ok() {}
+    // More than its queue holds, so that it is parked too.
+    (0..1000_u16).for_each(|n| rig.socket().send_to(&n.to_be_bytes(), &paths[2].0).unwrap());
+    let (mut buffer, mut next) = ([0; 9], 0_u16);
+    rig.turn_until(|_| {
+        while let Ok(len) = honest.recv(&mut buffer) {
+            assert_eq!(buffer[..len], next.to_be_bytes());
+            next += 1;
+        }
+        next == 1000
+    });
+    assert_eq!(rig.log.all(), [Fault(Io(ErrorKind::TimedOut))]);
+}
+
+#[test]
+fn past_the_memory_budget_the_queue_is_dropped_and_the_socket_stays() {
+    let (paths, log) = ([(); 2].map(|()| TempPath::new()), Log::default());
+    let mut event_loop =
+        EventLoop::with_options((), netloop::LoopOptions::new().memory_budget(1 << 20)).unwrap();
+    let id = event_loop.bind_datagram(&paths[0].0, Recorder(log.clone(), IGNORE)).unwrap();
+    let (mut rig, deaf) = (Rig { event_loop, id, log }, UnixDatagram::bind(&paths[1].0).unwrap());
+    (0..2000).for_each(|_| rig.socket().send_to(&[0; 1000], &paths[1].0).unwrap());
+    assert!(matches!(rig.events(1)[..], [Fault(Own(Error::OverBudget { .. }))]));
+    assert_eq!(rig.socket().queued_output(), 0);
+    deaf.send_to(b"hello", &paths[0].0).unwrap();
+    assert_eq!(rig.events(2)[1], message("hello"));
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn the_kernels_queue_of_errors_gives_one_error_and_then_quiet() {
+    use nix::sys::socket::{setsockopt, sockopt::Ipv4RecvErr};
+    let (mut rig, (closed, _peer)) =
+        (Rig::bind(ANY_PORT, DatagramOptions::new(), IGNORE), refusing_port());
+    setsockopt(&rig.socket().fd(), Ipv4RecvErr, &true).unwrap();
+    rig.socket().send_to(b"anyone?", closed).unwrap();
+    assert_eq!(rig.events(1), [Fault(Io(ErrorKind::ConnectionRefused))]);
+    assert_sleeps(&mut rig.event_loop);
+}

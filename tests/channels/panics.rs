@@ -174,3 +174,47 @@ fn a_panic_in_a_buffers_destructor_is_contained_whether_it_was_sent_or_not() {
         assert_survived(&live.group, 1);
     }
 }
+
+#[test]
+fn many_destructors_that_panic_together_do_not_abort_the_process() {
+    struct Bomb(Vec<u8>);
+    impl std::borrow::Borrow<[u8]> for Bomb {
+        fn borrow(&self) -> &[u8] {
+            &self.0
+        }
+    }
+    impl AsRef<[u8]> for Bomb {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            panic!("boom")
+        }
+    }
+    fn bombs() -> impl Iterator<Item = Bomb> {
+        (0..3).map(|_| Bomb(vec![0; 1000]))
+    }
+    let ways: [Action; 3] = [
+        |ch| bombs().for_each(|bomb| ch.channel_handle().write(bomb).unwrap()),
+        |ch| {
+            bombs().for_each(|bomb| write_shared(ch, netloop::Bytes::from_owner(bomb)).unwrap());
+            ch.abort();
+        },
+        |ch| {
+            bombs().for_each(|bomb| ch.channel_handle().notify(bomb).unwrap());
+            ch.abort();
+        },
+    ];
+    in_own_process(|| {
+        for way in ways {
+            let mut event_loop = netloop::EventLoop::new(()).unwrap();
+            let ((ours, _peer), log) = (tcp_pair(), Log::default());
+            let id = event_loop.register(ours, netloop::codec::Raw, log.probe(passive)).unwrap();
+            way(&mut event_loop.channel(id).unwrap());
+            poll_turns(&mut event_loop, 3);
+            assert!(log.closed() != Finished && event_loop.loop_handle().snapshot().panics > 0);
+        }
+    });
+}

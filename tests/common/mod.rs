@@ -6,8 +6,8 @@ use std::cell::Cell;
 use std::io::{self, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::panic;
-use std::process::Command;
-use std::sync::{Mutex, Once};
+use std::process::{Command, Output};
+use std::sync::{Mutex, Once, mpsc};
 use std::time::{Duration, Instant};
 
 use netloop::codec::Raw;
@@ -156,17 +156,41 @@ pub fn random_bytes(seed: u64, len: usize) -> Vec<u8> {
 /// Runs `test` in a process of its own: for tests of descriptor counts, limits, signals or the log.
 /// Call it as the whole body of a `#[test]`.
 pub fn in_own_process(test: impl FnOnce()) {
-    const MARKER: &str = "NETLOOP_TEST_CHILD";
-    if std::env::var_os(MARKER).is_some() {
-        return test();
-    }
-    let name = std::thread::current().name().expect("a test's thread bears its name").to_owned();
-    let mut child = Command::new(std::env::current_exe().unwrap());
-    let child = child.args([&name, "--exact", "--include-ignored", "--nocapture"]).env(MARKER, "1");
-    let output = child.output().unwrap();
+    let Some(output) = run_in_own_process(test) else { return };
     let (out, err) =
         (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
     assert!(output.status.success() && out.contains("1 passed"), "{}\n{out}\n{err}", output.status);
+}
+
+/// Returns how that process ended, or `None` inside it.
+pub fn run_in_own_process(test: impl FnOnce()) -> Option<Output> {
+    const MARKER: &str = "NETLOOP_TEST_CHILD";
+    if std::env::var_os(MARKER).is_some() {
+        test();
+        return None;
+    }
+    Some(this_test().env(MARKER, "1").output().unwrap())
+}
+
+/// A command that runs the calling test again.
+pub fn this_test() -> Command {
+    let name = std::thread::current().name().expect("a test's thread bears its name").to_owned();
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args([&name, "--exact", "--include-ignored", "--nocapture"]);
+    command
+}
+
+/// Keeps the loop inside a task until the result is dropped.
+pub fn stall<S>(event_loop: &LoopHandle<S>) -> mpsc::Sender<()> {
+    let ((release, released), (enter, entered)) = (mpsc::channel(), mpsc::channel());
+    let task = move |_: &mut _, _: &mut S| {
+        enter.send(()).unwrap();
+        _ = released.recv();
+    };
+    event_loop.execute(task).unwrap();
+    entered.recv_timeout(PATIENCE).unwrap();
+    assert_eq!(event_loop.snapshot().phase, netloop::Phase::Tasks);
+    release
 }
 
 /// Has Linux report a TCP socket's input as if it had just arrived. TCP cuts a read short only if the

@@ -1,4 +1,4 @@
-//! Shutdown and signals.
+//! Shutdown.
 
 use std::io::{Read, Write};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -7,14 +7,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use netloop::{
-    Context, Error, EventLoop, EventLoopGroup, Interest, LoopHandle, LoopOptions, Next, Server,
-    Signal, Status, TestLoop, Threads, Trigger,
+    Context, Error, EventLoop, EventLoopGroup, Interest, LoopOptions, Next, Status, TestLoop,
+    Threads, Trigger,
 };
-use nix::sys::signal::{SIGINT, SIGTERM, SIGUSR2, raise};
 
 use crate::common::*;
 use crate::tasks::requeue_for_ever;
-use crate::{cause, one_loop, stall, turn_until};
+use crate::{cause, one_loop};
 
 #[test]
 fn producers_that_race_a_shutdown_have_each_task_run_or_handed_back() {
@@ -145,7 +144,9 @@ fn a_panic_can_be_made_to_stop_the_whole_group() {
     let group = EventLoopGroup::builder().threads(3).options(options).build().unwrap();
     group[0].start().unwrap();
     group[1].execute(|_, _| panic!("boom")).unwrap();
-    assert!(group.await_termination(PATIENCE).unwrap());
+    for termination in [group[1].termination(), group.termination()] {
+        assert_eq!(cause(resolve(termination)), Error::Panicked("boom".into()));
+    }
     assert_eq!(cause(group.join()), Error::Panicked("boom".into()));
 }
 
@@ -190,57 +191,14 @@ fn a_watched_descriptor_can_hear_of_the_drain_and_hold_it_open() {
 }
 
 #[test]
-fn a_signal_reaches_every_loop_that_watches_it() {
-    in_own_process(|| {
-        let mut loops = [(); 2].map(|()| EventLoop::new(0).unwrap());
-        for each in &mut loops {
-            each.watch_signal(Signal::User2, |_, count| *count += 1).unwrap();
-        }
-        for count in 1..=2 {
-            thread::spawn(|| raise(SIGUSR2).unwrap()).join().unwrap();
-            loops.iter_mut().for_each(|each| turn_until(each, |&seen| seen == count));
-        }
-    });
-}
-
-#[test]
-fn a_signal_can_end_a_lone_loop() {
-    in_own_process(|| {
-        let mut event_loop = EventLoop::new(()).unwrap();
-        event_loop.shutdown_on_signals(PATIENCE).unwrap();
-        raise(SIGTERM).unwrap();
-        assert!(event_loop.is_serving() && event_loop.run().is_ok() && !event_loop.is_serving());
-    });
-}
-
-#[test]
-fn a_second_signal_cuts_the_drain_short() {
-    in_own_process(|| {
-        let group = group_of(2);
-        group.shutdown_on_signals(10 * PATIENCE).unwrap();
-        resolve(group[1].submit(|cx, _| requeue_for_ever(cx))).unwrap();
-        raise(SIGINT).unwrap();
-        let is_draining =
-            |each: &LoopHandle| !resolve(each.submit(|cx, _| cx.is_serving())).unwrap();
-        wait_until("both loops drain", || group.loops().iter().all(is_draining));
-        raise(SIGINT).unwrap();
-        assert!(group.await_termination(PATIENCE).unwrap());
-    });
-}
-
-#[test]
-fn sigterm_and_sigint_drain_the_group() {
-    in_own_process(|| {
-        for signal in [SIGTERM, SIGINT] {
-            let group = group_of(2);
-            group.shutdown_on_signals(PATIENCE).unwrap();
-            let mut client = connect(serve_echo(Server::new(&group)));
-            assert_echoes(&client, b"hello");
-            raise(signal).unwrap();
-            assert_eq!(client.read(&mut [0]).unwrap(), 0);
-            drop(client);
-            let report = group.join().unwrap();
-            assert_eq!((report.channels_drained, report.channels_cut), (1, 0));
-        }
-    });
+fn a_shutdown_cannot_be_cancelled_and_asking_again_piles_nothing_up() {
+    let group = group_of(1);
+    let stalled = stall(&group[0]);
+    for _ in 0..1000 {
+        assert!(!group.shutdown_gracefully(Duration::ZERO, PATIENCE).cancel());
+        assert!(!group[0].shutdown_now().cancel());
+    }
+    assert!(group[0].snapshot().pending_tasks < 10);
+    drop(stalled);
+    resolve(group.termination()).unwrap();
 }

@@ -12,7 +12,6 @@ use netloop::{
 };
 
 use crate::common::*;
-use crate::stall;
 
 fn with_chooser(chooser: impl Chooser) -> EventLoopGroup {
     EventLoopGroup::builder().threads(3).chooser(chooser).build().unwrap()

@@ -10,14 +10,14 @@ mod observing;
 mod offload;
 mod promises;
 mod selectors;
+mod signals;
 mod tasks;
 mod timers;
 
-use std::sync::mpsc;
 use std::time::Instant;
 
 use common::{PATIENCE, ms};
-use netloop::{Error, EventLoop, EventLoopGroup, LoopHandle, LoopOptions, Phase};
+use netloop::{Error, EventLoop, EventLoopGroup, LoopOptions};
 
 #[track_caller]
 fn turn_until<S>(event_loop: &mut EventLoop<S>, done: impl Fn(&S) -> bool) {
@@ -31,19 +31,6 @@ fn turn_until<S>(event_loop: &mut EventLoop<S>, done: impl Fn(&S) -> bool) {
 fn one_loop<S: Default>(options: LoopOptions<S>) -> EventLoopGroup<S> {
     common::fail_on_loop_panics();
     EventLoopGroup::builder().threads(1).options(options).build_with(|_| S::default()).unwrap()
-}
-
-/// Keeps the loop inside a task until the result is dropped.
-fn stall<S>(event_loop: &LoopHandle<S>) -> mpsc::Sender<()> {
-    let ((release, released), (enter, entered)) = (mpsc::channel(), mpsc::channel());
-    let task = move |_: &mut _, _: &mut S| {
-        enter.send(()).unwrap();
-        _ = released.recv();
-    };
-    event_loop.execute(task).unwrap();
-    entered.recv_timeout(PATIENCE).unwrap();
-    assert_eq!(event_loop.snapshot().phase, Phase::Tasks);
-    release
 }
 
 #[track_caller]

@@ -5,7 +5,7 @@ use std::thread;
 use netloop::{EventLoop, LoopOptions, Phase, Server};
 
 use crate::common::*;
-use crate::{one_loop, stall};
+use crate::one_loop;
 
 #[test]
 fn a_stuck_loop_can_be_seen_from_outside() {

@@ -57,3 +57,17 @@ fn a_graceful_shutdown_waits_for_a_job_and_a_panic_becomes_its_error() {
     assert_eq!(event_loop.run().unwrap().offloads_abandoned, 0);
     assert_eq!(*event_loop.state(), Some(Error::Panicked("boom in a job".into())));
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn jobs_of_a_pinned_loop_may_use_every_core() {
+    let cores = || nix::sched::sched_getaffinity(nix::unistd::Pid::from_raw(0)).unwrap();
+    let threads = netloop::Threads::default().pin_to([nix::sched::sched_getcpu().unwrap()]);
+    let group =
+        netloop::EventLoopGroup::builder().threads(1).thread_factory(threads).build().unwrap();
+    let (tell, told) = mpsc::channel();
+    let done =
+        move |_: &mut _, _: &mut _, found: std::io::Result<_>| tell.send(found.unwrap()).unwrap();
+    resolve(group.submit(move |cx, _| cx.offload(cores, done))).unwrap().unwrap();
+    assert_eq!(told.recv_timeout(PATIENCE).unwrap(), cores());
+}

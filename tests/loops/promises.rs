@@ -6,7 +6,7 @@ use std::task::{self, Poll, Wake};
 use netloop::{Error, EventLoop, LoopOptions};
 
 use crate::common::*;
-use crate::{cause, one_loop, stall, turn_until};
+use crate::{cause, one_loop, turn_until};
 
 #[test]
 fn a_wait_can_time_out_and_be_repeated() {
@@ -81,4 +81,29 @@ fn a_loop_gets_another_loops_result_through_when() {
     let (group, mut event_loop) = (group_of(1), EventLoop::new(None).unwrap());
     event_loop.when(group.submit(|_, _| 7), |_, got, result| *got = result.ok()).unwrap();
     turn_until(&mut event_loop, |got| *got == Some(7));
+}
+
+#[test]
+fn listeners_that_set_each_other_off_do_not_recurse() {
+    fn retry(group: netloop::GroupHandle, left: usize, done: mpsc::Sender<()>) {
+        group.submit(|_, _| ()).listen(move |_| match left {
+            0 => done.send(()).unwrap(),
+            _ => retry(group, left - 1, done),
+        });
+    }
+    let (group, (done, finished)) = (group_of(1), mpsc::channel());
+    resolve(group.shutdown_now()).unwrap();
+    retry(group.handle().clone(), 50_000, done);
+    finished.try_recv().unwrap();
+}
+
+#[test]
+fn many_listeners_for_one_end_are_all_told() {
+    let (group, (tell, told)) = (group_of(1), mpsc::channel());
+    for _ in 0..100_000 {
+        let tell = tell.clone();
+        group.termination().listen(move |report| tell.send(report.is_ok()).unwrap());
+    }
+    drop(group);
+    assert_eq!(told.try_iter().filter(|&is_ok| is_ok).count(), 100_000);
 }

@@ -143,7 +143,8 @@ fn rebuilding_is_rate_limited_and_the_loop_rests_meanwhile() {
 fn a_selector_that_never_works_stops_the_group_with_its_error() {
     let group = one_loop(faulty(usize::MAX, || Some(Err(io::Error::other("hopeless")))));
     group[0].start().unwrap();
-    assert!(group.await_termination(PATIENCE).unwrap());
+    assert_eq!(resolve(group[0].termination()).unwrap_err().to_string(), "hopeless");
+    assert_eq!(group.await_termination(PATIENCE).unwrap_err().to_string(), "hopeless");
     assert_eq!(group.join().unwrap_err().to_string(), "hopeless");
 }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use netloop::{Error, EventLoop, LoopOptions, Signal, TestLoop};
 
 use crate::common::*;
-use crate::{cause, one_loop, stall, turn_until};
+use crate::{cause, one_loop, turn_until};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -100,9 +100,9 @@ fn signals_that_interrupt_the_wait_do_not_move_a_timer() {
     in_own_process(|| {
         let mut event_loop =
             EventLoop::with_options(None, LoopOptions::new().rebuild_threshold(3)).unwrap();
-        // Leaves a handler that does nothing, so that the signal only interrupts.
-        let watch = event_loop.watch_signal(Signal::User1, |_, _| ()).unwrap();
-        event_loop.unwatch(watch).unwrap();
+        // Another loop watches it, so that here it only interrupts.
+        let mut other = EventLoop::new(()).unwrap();
+        other.watch_signal(Signal::User1, |_, _| ()).unwrap();
         let (start, this_thread, done) =
             (Instant::now(), nix::sys::pthread::pthread_self(), AtomicBool::new(false));
         event_loop.schedule(ms(200), move |_, fired| *fired = Some(start.elapsed()));
@@ -189,4 +189,35 @@ fn only_an_earlier_timer_wakes_a_sleeping_loop() {
     assert_eq!(group[0].snapshot().turns, before.turns);
     resolve(group.schedule(ms(1), |_, _| ()).into_promise()).unwrap();
     assert_eq!(group[0].snapshot().wakeups, before.wakeups + 1);
+}
+
+#[test]
+fn resets_from_another_thread_merge_and_the_last_one_holds() {
+    let group = group_of(1);
+    let (timer, stalled) = (group.schedule(10 * PATIENCE, |_, _| ()), stall(&group[0]));
+    assert!((0..10_000).all(|_| timer.reset(10 * PATIENCE)));
+    assert!(group[0].snapshot().pending_tasks <= 2);
+    drop(stalled);
+    assert_goes_quiet(&group[0]);
+    // The first is left for a sleeping loop to find, and the second must wake it.
+    assert!(timer.reset(20 * PATIENCE) && timer.reset(ms(1)));
+    resolve(timer.into_promise()).unwrap();
+}
+
+#[test]
+fn timers_that_outlive_a_burst_keep_their_ids_and_their_order() {
+    let mut event_loop = EventLoop::new(Vec::new()).unwrap();
+    let burst = |event_loop: &mut EventLoop<Vec<u64>>| -> Vec<_> {
+        (0..5000).map(|n| event_loop.schedule(PATIENCE, move |_, fired| fired.push(n))).collect()
+    };
+    let (survivors, rest): (Vec<_>, Vec<_>) =
+        burst(&mut event_loop).into_iter().enumerate().partition(|(n, _)| n % 50 == 0);
+    assert!(rest.iter().all(|&(_, timer)| event_loop.cancel_timer(timer)));
+    assert_sleeps(&mut event_loop);
+    // These take the slots that the survivors have left.
+    let later = burst(&mut event_loop);
+    assert!(survivors.iter().all(|&(_, timer)| event_loop.reset_timer(timer, ms(600))));
+    assert!(later.iter().all(|&timer| event_loop.cancel_timer(timer)));
+    crate::turn_until(&mut event_loop, |fired| fired.len() == 100);
+    assert!(event_loop.state().iter().copied().eq((0..5000).step_by(50)));
 }

@@ -3,6 +3,8 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod gauges;
+#[cfg(target_os = "linux")]
+mod hostile;
 mod model;
 mod parsers;
 mod peers;
@@ -10,6 +12,8 @@ mod peers;
 mod soak;
 mod soundness;
 mod tape;
+#[cfg(feature = "rustls")]
+mod tls;
 
 /// The number in the environment variable `name`, if that is set.
 fn setting(name: &str) -> Option<u64> {

@@ -247,6 +247,44 @@ fn an_allowed_length_reserves_nothing_before_its_bytes_come() {
 }
 
 #[test]
+fn short_remainders_do_not_pin_the_buffers_of_large_frames() {
+    Scene::play(LengthField::default, defaults, |scene| {
+        let frame = [&(4 * MIB as u32).to_be_bytes()[..], &vec![0; 4 * MIB]].concat();
+        let (sender, mut holders) = (connect(scene.address), Vec::new());
+        for _ in 0..20 {
+            assert_echoes(&sender, &frame);
+            holders.push(connect(scene.address));
+            holders.last().unwrap().write_all(&frame[..20_000]).unwrap();
+        }
+        let held = || scene.group[0].snapshot().held_memory;
+        assert!(held() < 4 * MIB + frame.len() * 2, "{} bytes are held", held());
+        drop(frame);
+        wait_until("they hold only their bytes", || (400_000..500_000).contains(&held()));
+        wait_until("nothing else is kept", || heap() < scene.idle_heap + MIB + PER_LOOP);
+    });
+}
+
+#[test]
+fn tables_shrink_after_a_burst_though_its_last_entry_lives() {
+    Scene::play(
+        || Raw,
+        defaults,
+        |scene| {
+            let burst = scene.group.submit(|cx, _| {
+                let timers: Vec<_> =
+                    (0..200_000).map(|_| cx.schedule(10 * PATIENCE, |_, _| ())).collect();
+                timers[..199_999].iter().for_each(|&timer| assert!(cx.cancel_timer(timer)));
+                let me = cx.loop_handle().clone();
+                (0..50_000).for_each(|_| cx.when(me.submit(|_, _| ()), |_, _, _| ()).unwrap());
+                cx.when(me.termination(), |_, _, _| ()).unwrap();
+            });
+            resolve(burst).unwrap();
+            wait_until("the memory is returned", || heap() < scene.idle_heap + PER_LOOP);
+        },
+    );
+}
+
+#[test]
 fn a_flood_of_connections_waits_at_the_limit() {
     Scene::play(
         || Raw,
@@ -313,41 +351,14 @@ fn a_reset_at_any_stage_frees_its_channel() {
 
 #[cfg(feature = "rustls")]
 #[test]
-#[allow(deprecated, reason = "`ring` is the provider that the feature builds")]
 fn a_stalled_tls_handshake_times_out() {
-    use std::sync::Arc;
-
-    use netloop::rustls::crypto::ring;
-    use netloop::rustls::pki_types::pem::PemObject;
-    use netloop::rustls::pki_types::{CertificateDer, PrivateKeyDer};
-    use netloop::rustls::{ClientConfig, ClientConnection, RootCertStore, ServerConfig};
-
-    let with_tls = |server: Server| {
-        let cert =
-            CertificateDer::from_pem_slice(include_bytes!("../certs/localhost.crt")).unwrap();
-        let key = PrivateKeyDer::from_pem_slice(include_bytes!("../certs/localhost.key")).unwrap();
-        let config = ServerConfig::builder_with_provider(ring::default_provider().into())
-            .with_safe_default_protocol_versions()
-            .unwrap()
-            .with_no_client_auth()
-            .with_single_cert(vec![cert], key);
-        let (config, options) = (Arc::new(config.unwrap()), ChannelOptions::new());
-        server.options(
-            options.handshake_timeout(ms(500)).layer(move || netloop::Tls::server(config.clone())),
-        )
-    };
+    let with_tls = |server: Server| server.options(crate::tls::server().handshake_timeout(ms(500)));
     Scene::play(
         || Raw,
         with_tls,
         |scene| {
-            let config = ClientConfig::builder_with_provider(ring::default_provider().into())
-                .with_safe_default_protocol_versions()
-                .unwrap()
-                .with_root_certificates(RootCertStore::empty());
-            let (config, mut hello) = (Arc::new(config.with_no_client_auth()), Vec::new());
-            let mut client =
-                ClientConnection::new(config, "localhost".try_into().unwrap()).unwrap();
-            client.write_tls(&mut hello).unwrap();
+            let mut hello = Vec::new();
+            crate::tls::client().write_tls(&mut hello).unwrap();
             let peers = [0, 1, 5, hello.len() - 1, hello.len()].map(|len| {
                 let mut peer = connect(scene.address);
                 peer.write_all(&hello[..len]).unwrap();

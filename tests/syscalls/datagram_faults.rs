@@ -88,7 +88,7 @@ fn a_failed_send_drops_only_its_datagram_and_names_the_peer() {
     fault_test(|rig| {
         let (client, errors) = serve(rig);
         for errno in [EPERM, ENETUNREACH, EMSGSIZE] {
-            let error = rig.with_fault("sendto", Fail(errno), 1, || {
+            let error = rig.with_fault("sendto", Fail(errno), 2, || {
                 client.send(&[1]).unwrap();
                 errors.recv_timeout(PATIENCE).unwrap()
             });
@@ -99,6 +99,35 @@ fn a_failed_send_drops_only_its_datagram_and_names_the_peer() {
             );
             assert_counts(&client, 3);
         }
+    });
+}
+
+#[test]
+fn an_earlier_datagrams_error_is_told_and_costs_no_other() {
+    fault_test(|rig| {
+        let (client, errors) = serve(rig);
+        let burst = if cfg!(udp_gso) { "sendmsg" } else { "sendto" };
+        for errno in [ECONNREFUSED, EMSGSIZE, ENETUNREACH, EHOSTDOWN, EACCES, EPROTO] {
+            for (call, count) in [("sendto", 1), (burst, 8)] {
+                rig.with_fault(call, Fail(errno), 1, || assert_counts(&client, count));
+                assert_explains(&errors.recv_timeout(PATIENCE).unwrap(), "send a datagram", errno);
+            }
+        }
+    });
+}
+
+#[test]
+#[cfg(udp_gso)]
+fn a_bad_address_does_not_turn_segmentation_off() {
+    fault_test(|rig| {
+        let (client, errors) = serve(rig);
+        for call in ["sendmsg", "sendto"] {
+            rig.observer.inject(call, Fail(EINVAL), crate::rig::ALWAYS);
+        }
+        client.send(&[2]).unwrap();
+        (0..2).for_each(|_| drop(errors.recv_timeout(PATIENCE).unwrap()));
+        rig.observer.heal();
+        rig.with_fault("sendmsg", Fail(EINTR), 1, || assert_counts(&client, 8));
     });
 }
 
@@ -121,7 +150,7 @@ fn refused_segmentation_falls_back_to_plain_sends_for_good() {
             let (client, errors) = serve(rig);
             rig.observer.inject("sendmsg", Fail(errno), crate::rig::ALWAYS);
             (0..3).for_each(|_| assert_counts(&client, 8));
-            assert_eq!(rig.observer.heal(), 1);
+            assert_eq!(rig.observer.heal(), 2, "it is tried again once, and then never");
             assert!(errors.try_recv().is_err());
         }
     });

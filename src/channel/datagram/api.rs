@@ -227,7 +227,7 @@ impl<S> DatagramSocket<'_, S> {
     #[inline]
     fn queue(&mut self, data: &[u8], to: Option<DatagramPeer>) -> io::Result<()> {
         let channels = self.cx.channels();
-        channels.datagrams.send(self.key, data, to, channels.budget)
+        channels.datagrams.send(self.key, data, to, &channels.account)
     }
 
     /// Connects the socket to one peer: only its datagrams arrive, and its refusals reach `on_error`.

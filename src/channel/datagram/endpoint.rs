@@ -3,10 +3,11 @@
 use std::io;
 use std::time::Duration;
 
+use super::parked::LONGEST_HOLD_UP;
 use super::queue::SendQueue;
 use super::{DatagramHandler, DatagramOptions, DatagramPeer};
-use crate::channel::budget::{Budget, Charge, Load};
 use crate::channel::dirty::DirtyMark;
+use crate::channel::memory::{Account, Charge, Load};
 use crate::channel::phase::{Awaits, Drain, Phase, RETRY_DELAY};
 use crate::error::{Describe, Error, invalid};
 use crate::event_loop::{Time, TimerId};
@@ -17,9 +18,6 @@ use crate::wire::{Progress, SocketFile};
 
 /// From this much on, the queue is flushed without waiting for the turn's end.
 const EAGER_FLUSH_BYTES: usize = 256 * 1024;
-
-/// How long a datagram that the kernel will not take may hold up those behind it.
-const LONGEST_HOLD_UP: Duration = Duration::from_secs(5);
 
 /// What becomes of the socket at its end.
 pub(super) enum Fate {
@@ -119,7 +117,7 @@ impl<S> Endpoint<S> {
         &mut self,
         data: &[u8],
         to: Option<DatagramPeer>,
-        budget: Budget,
+        account: &Account,
     ) -> io::Result<()> {
         let (limit, longest) = (self.options.max_output, self.longest_send);
         if !self.is_open() {
@@ -135,17 +133,37 @@ impl<S> Endpoint<S> {
             // Whatever stops this is found again, and dealt with, at the turn's end.
             self.queue.flush(&self.socket);
         }
-        let (memory, is_behind) = (self.queue.memory(), self.awaits != Awaits::Nothing);
-        // The datagram itself is left out of the cap, so one of any size can be sent.
-        let load = Load { memory, longest_write: 0, is_behind };
-        load.admit(data.len(), limit, budget.after(&self.charge, memory))?;
+        while let Err(error) = self.admit(data.len(), account) {
+            if !self.queue.make_room_for(to.as_ref()) {
+                return Err(error);
+            }
+        }
         self.queue.push(data, to);
         Ok(())
     }
 
-    /// Flushes if it may. If the queue must then wait, returns for how long at most.
+    #[inline]
+    fn admit(&self, len: usize, account: &Account) -> io::Result<()> {
+        let (memory, is_behind) = (self.queue.memory(), self.awaits != Awaits::Nothing);
+        // The datagram itself is left out of the cap, so one of any size can be sent.
+        let load = Load { memory, longest_write: 0, is_behind };
+        load.admit(len, self.options.max_output, account.output_with(&self.charge, memory))
+    }
+
+    /// Flushes if it may. If something must then wait, returns for how long at most.
     pub(super) fn flush(&mut self, now: Time) -> Option<Duration> {
-        if self.awaits != Awaits::Nothing || self.phase == Phase::Ended {
+        if self.phase == Phase::Ended {
+            return None;
+        }
+        let delay = self.flush_queue(now);
+        if self.retry.is_some() {
+            return delay;
+        }
+        self.queue.retry_parked(&self.socket, now).into_iter().chain(delay).min()
+    }
+
+    fn flush_queue(&mut self, now: Time) -> Option<Duration> {
+        if self.awaits != Awaits::Nothing {
             return None;
         }
         let before = self.queue.len();

@@ -4,6 +4,7 @@ mod api;
 mod endpoint;
 mod options;
 mod packet;
+mod parked;
 mod queue;
 mod turn;
 
@@ -15,8 +16,8 @@ use self::endpoint::{Endpoint, Fate};
 pub use self::options::DatagramOptions;
 pub use self::packet::{DatagramPeer, Packet};
 use super::DATAGRAM_TAG;
-use super::budget::Budget;
 use super::dirty::DirtyList;
+use super::memory::{Account, Charge};
 use super::phase::Drain;
 use crate::error::Error;
 use crate::pipeline::CloseReason;
@@ -45,6 +46,10 @@ impl<S> Datagrams<S> {
 
     pub(super) fn len(&self) -> usize {
         self.endpoints.len()
+    }
+
+    pub(super) fn charge(&self, key: Key) -> Option<&Charge> {
+        self.endpoints.get(key).map(|endpoint| &endpoint.charge)
     }
 
     #[inline]
@@ -79,9 +84,9 @@ impl<S> Datagrams<S> {
         key: Key,
         data: &[u8],
         to: Option<DatagramPeer>,
-        budget: Budget,
+        account: &Account,
     ) -> io::Result<()> {
-        self.change(key, |endpoint| endpoint.send(data, to, budget))
+        self.change(key, |endpoint| endpoint.send(data, to, account))
             .unwrap_or_else(|| Err(Error::Closed.into()))
     }
 
@@ -102,10 +107,12 @@ impl<S> Datagrams<S> {
 
     #[inline]
     pub(super) fn wants_trim(&self) -> bool {
-        self.has_swollen
+        self.has_swollen || self.endpoints.wants_shrink() || self.dirty.wants_trim()
     }
 
     pub(super) fn trim(&mut self) {
+        self.endpoints.shrink();
+        self.dirty.trim();
         if std::mem::take(&mut self.has_swollen) {
             self.buffer = Vec::new();
             self.endpoints.iter_mut().for_each(|(_, endpoint)| endpoint.queue.shrink());

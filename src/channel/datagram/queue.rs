@@ -5,9 +5,13 @@
 
 use std::collections::VecDeque;
 use std::io;
+use std::time::Duration;
 
 use super::DatagramPeer;
-use crate::error::{describe, duplicate};
+use super::parked::{Parked, abandoned, has_no_room};
+use crate::channel::memory::Usage;
+use crate::error::{Error, describe, duplicate};
+use crate::event_loop::Time;
 use crate::sys::datagram::{self, MAX_SEGMENTED_BYTES, MAX_SEGMENTS};
 use crate::sys::local_ip;
 use crate::sys::socket::{self, Socket};
@@ -27,6 +31,9 @@ pub(super) struct SendQueue {
     /// Where the first datagram begins in `bytes`.
     start: usize,
     datagrams: VecDeque<Queued>,
+    parked: Parked,
+    /// The bytes that have left since that was last asked.
+    moved: usize,
     /// Datagrams from this size up go one by one: the kernel has refused to segment them.
     unsegmentable_from: usize,
     /// Failures of single datagrams, for the handler.
@@ -38,12 +45,21 @@ pub(super) struct SendQueue {
 impl SendQueue {
     pub(super) fn new(socket: &Socket) -> SendQueue {
         let unsegmentable_from = if datagram::can_segment(socket) { usize::MAX } else { 0 };
-        let (bytes, datagrams, errors) = Default::default();
-        SendQueue { bytes, start: 0, datagrams, unsegmentable_from, errors, loss: None }
+        let (bytes, datagrams, parked, errors) = Default::default();
+        SendQueue {
+            bytes,
+            start: 0,
+            datagrams,
+            parked,
+            moved: 0,
+            unsegmentable_from,
+            errors,
+            loss: None,
+        }
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.datagrams.is_empty()
+        self.datagrams.is_empty() && self.parked.memory() == 0
     }
 
     pub(super) fn len(&self) -> usize {
@@ -52,11 +68,21 @@ impl SendQueue {
 
     /// Empty datagrams take memory too.
     pub(super) fn memory(&self) -> usize {
-        self.bytes.len() - self.start + self.datagrams.len() * size_of::<Queued>()
+        self.bytes.len() - self.start
+            + self.datagrams.len() * size_of::<Queued>()
+            + self.parked.memory()
     }
 
     pub(super) fn footprint(&self) -> usize {
-        self.bytes.capacity() + self.datagrams.capacity() * size_of::<Queued>()
+        self.bytes.capacity()
+            + self.datagrams.capacity() * size_of::<Queued>()
+            + self.parked.memory()
+    }
+
+    /// The room that an empty queue keeps is spare, and goes at the next trim.
+    pub(super) fn take_usage(&mut self) -> Usage {
+        let memory = if self.is_empty() { 0 } else { self.footprint() };
+        Usage { memory, queued: self.memory(), moved: std::mem::take(&mut self.moved) }
     }
 
     pub(super) fn shrink(&mut self) {
@@ -73,7 +99,8 @@ impl SendQueue {
     }
 
     fn pop(&mut self, count: usize) {
-        self.start += self.datagrams.drain(..count).map(|sent| sent.len).sum::<usize>();
+        let bytes: usize = self.datagrams.drain(..count).map(|sent| sent.len).sum();
+        (self.start, self.moved) = (self.start + bytes, self.moved + bytes);
         if self.datagrams.is_empty() {
             self.bytes.clear();
             self.start = 0;
@@ -84,9 +111,7 @@ impl SendQueue {
     pub(super) fn abandon_first_peer(&mut self) {
         let Some(stuck) = self.datagrams.front().map(|first| first.to.clone()) else { return };
         let count = self.datagrams.iter().filter(|queued| queued.to == stuck).count();
-        let cause = format!("nothing is being taken, so {count} queued datagrams were dropped");
-        self.report(io::Error::new(io::ErrorKind::TimedOut, cause));
-        self.note_loss();
+        self.lose(stuck.as_ref(), abandoned(count));
         let (bytes, mut at) = (std::mem::take(&mut self.bytes), std::mem::take(&mut self.start));
         for Queued { len, to } in std::mem::take(&mut self.datagrams) {
             if to != stuck {
@@ -96,17 +121,41 @@ impl SendQueue {
         }
     }
 
-    fn note_loss(&mut self) {
-        if self.loss.is_none() {
-            self.loss = self.errors.back().map(duplicate);
-        }
+    /// Drops all that waits for the parked peer that has the most, unless the room is wanted for a
+    /// parked peer too. Returns whether it did.
+    pub(super) fn make_room_for(&mut self, to: Option<&DatagramPeer>) -> bool {
+        let dropped = if self.parked.has(to) { None } else { self.parked.drop_largest() };
+        dropped.map(|(peer, error)| self.lose(Some(&peer), error)).is_some()
     }
 
-    fn report(&mut self, error: io::Error) {
-        self.errors.push_back(match self.datagrams.front().and_then(|first| first.to.as_ref()) {
-            Some(to) => describe(format_args!("send a datagram to {to}"), error),
-            None => describe("send a datagram", error),
-        });
+    pub(super) fn drop_all(&mut self, cause: &Error) {
+        (self.bytes, self.start, self.datagrams, self.parked) = Default::default();
+        self.lose(None, cause.clone().into());
+    }
+
+    fn lose(&mut self, to: Option<&DatagramPeer>, error: io::Error) {
+        let error = describe_send(to, error);
+        self.loss.get_or_insert_with(|| duplicate(&error));
+        self.errors.push_back(error);
+    }
+
+    /// If some are still parked after that, returns when to try again.
+    #[inline]
+    pub(super) fn retry_parked(&mut self, socket: &Socket, now: Time) -> Option<Duration> {
+        if self.parked.memory() == 0 {
+            return None;
+        }
+        let mut lost = Vec::new();
+        let delay = self.parked.retry(socket, now, |to, error| lost.push((to.clone(), error)));
+        lost.into_iter().for_each(|(to, error)| self.lose(Some(&to), error));
+        delay
+    }
+
+    fn park_first(&mut self) {
+        if let Some(Queued { len, to: Some(to) }) = self.datagrams.front() {
+            self.parked.push(&self.bytes[self.start..][..*len], to.clone());
+            self.pop(1);
+        }
     }
 
     /// The count and the bytes of the datagrams at the front that can go in one send.
@@ -130,24 +179,37 @@ impl SendQueue {
     }
 
     pub(super) fn flush(&mut self, socket: &Socket) -> Progress {
-        let mut is_retry = false;
+        let mut attempt = Attempt::First;
         for _ in 0..SENDS_PER_FLUSH {
             let Some(first) = self.datagrams.front() else { break };
-            let ((count, bytes), len) = (self.run(first), first.len);
-            let data = &self.bytes[self.start..][..bytes];
-            let to = first.to.as_ref().map(|to| to.address.to_raw()).transpose();
-            let source = first.to.as_ref().and_then(|to| to.local_ip);
-            let segment_bytes = (count > 1).then_some(len as u16);
-            let result =
-                to.and_then(|to| datagram::send(socket, data, to.as_ref(), source, segment_bytes));
-            match (result, std::mem::take(&mut is_retry)) {
-                (Ok(()), _) => self.pop(count),
-                (Err(error), _) if error.kind() == io::ErrorKind::WouldBlock => {
-                    return Progress::Blocked;
+            if self.parked.has(first.to.as_ref()) {
+                self.park_first();
+                continue;
+            }
+            let is_alone = matches!(attempt, Attempt::Unsegmented);
+            let (count, bytes) = if is_alone { (1, first.len) } else { self.run(first) };
+            let (data, to) = (&self.bytes[self.start..][..bytes], first.to.as_ref());
+            let (source, segment_bytes) =
+                (to.and_then(|to| to.local_ip), (count > 1).then_some(first.len as u16));
+            let raw = to.map(|to| to.address.to_raw()).transpose();
+            let result = raw
+                .and_then(|raw| datagram::send(socket, data, raw.as_ref(), source, segment_bytes));
+            let is_for_unix = || to.is_some_and(|to| to.address.socket_addr().is_none());
+            match (result, std::mem::replace(&mut attempt, Attempt::First)) {
+                (Ok(()), earlier) => {
+                    match earlier {
+                        Attempt::First => {}
+                        Attempt::Second(error) => self.errors.push_back(describe_send(None, error)),
+                        Attempt::Unsegmented => self.unsegmentable_from = first.len,
+                    }
+                    self.pop(count);
                 }
+                (Err(error), _) if has_no_room(&error) && is_for_unix() => self.park_first(),
                 (Err(error), _) if socket::is_out_of_buffers(&error) => return Progress::Starved,
+                (Err(error), _) if has_no_room(&error) => return Progress::Blocked,
+                (Err(error), Attempt::First) => attempt = Attempt::Second(error),
                 (Err(error), _) if count > 1 && datagram::refuses_segmentation(&error) => {
-                    self.unsegmentable_from = len;
+                    attempt = Attempt::Unsegmented;
                 }
                 (Err(error), _) if source.is_some() && local_ip::is_refused(&error) => {
                     // Routing picks another.
@@ -155,22 +217,29 @@ impl SendQueue {
                         to.local_ip = None;
                     }
                 }
-                (Err(error), false) if datagram::may_be_earlier_error(&error) => {
-                    self.report(error);
-                    is_retry = true;
-                }
-                // It was this datagram's own, and has been reported.
-                (Err(error), true) if datagram::may_be_earlier_error(&error) => {
-                    self.note_loss();
-                    self.pop(1);
-                }
                 (Err(error), _) => {
-                    self.report(error);
-                    self.note_loss();
+                    self.lose(to.cloned().as_ref(), error);
                     self.pop(1);
                 }
             }
         }
-        if self.is_empty() { Progress::Done } else { Progress::Blocked }
+        if self.datagrams.is_empty() { Progress::Done } else { Progress::Blocked }
+    }
+}
+
+/// What has been tried with the first datagram.
+enum Attempt {
+    First,
+    /// A send can fail with an ICMP error that an earlier datagram caused, and then has not tried this
+    /// one. No error code tells the two apart.
+    Second(io::Error),
+    /// A bad address fails as a route that cannot segment does. Only a plain send tells them apart.
+    Unsegmented,
+}
+
+fn describe_send(to: Option<&DatagramPeer>, error: io::Error) -> io::Error {
+    match to {
+        Some(to) => describe(format_args!("send a datagram to {to}"), error),
+        None => describe("send a datagram", error),
     }
 }

@@ -9,8 +9,9 @@ use super::endpoint::{Endpoint, Fate};
 use super::{DatagramHandler, DatagramPeer, DatagramSocket, Packet};
 use crate::channel::DATAGRAM_TAG;
 use crate::channel::lift::with_handler;
+use crate::channel::memory::Side;
 use crate::channel::phase::{Awaits, Drain, Phase};
-use crate::error::describe;
+use crate::error::{Error, describe};
 use crate::event_loop::{Context, Time};
 use crate::pipeline::CloseReason;
 use crate::sys::datagram::{self, BATCH};
@@ -81,6 +82,13 @@ impl<S> Context<S> {
         if ready.contains(Ready::READ) {
             self.receive_up_to(PACKETS_PER_TURN, state, key);
         }
+        if ready.contains(Ready::ERROR) && !interest.is_empty() {
+            // First, so that `on_error` can read the kernel's queue of errors itself.
+            self.tell_datagram_errors(state, key);
+            self.endpoint(key)
+                .into_iter()
+                .for_each(|it| datagram::discard_queued_errors(&it.socket));
+        }
     }
 
     fn receive_up_to(&mut self, packets: usize, state: &mut S, key: Key) {
@@ -146,9 +154,30 @@ impl<S> Context<S> {
         if let Some(delay) = delay {
             let timer =
                 self.schedule(delay, move |cx, _| cx.flush_datagrams(key, cx.clock().now(), true));
-            if let Some(endpoint) = self.endpoint(key) {
-                endpoint.retry = Some(timer);
+            if let Some(earlier) = self.endpoint(key).and_then(|it| it.retry.replace(timer)) {
+                self.cancel_timer(earlier);
             }
+        }
+    }
+
+    /// The socket stays open, as it has other peers than those that do not keep up.
+    pub(in crate::channel) fn shed_datagrams(&mut self, key: Key, cause: &Error) -> bool {
+        let channels = self.channels();
+        let shed = channels.datagrams.change(key, |endpoint| {
+            endpoint.queue.drop_all(cause);
+            channels.account.release(&mut endpoint.charge);
+        });
+        shed.is_some()
+    }
+
+    fn tell_datagram_errors(&mut self, state: &mut S, key: Key) {
+        let Some(endpoint) = self.endpoint(key) else { return };
+        if endpoint.is_open() {
+            // `on_error` is about to tell of it.
+            endpoint.queue.loss = None;
+        }
+        for error in std::mem::take(&mut endpoint.queue.errors) {
+            self.call_datagram(key, |handler, socket| handler.on_error(socket, state, &error));
         }
     }
 
@@ -168,22 +197,18 @@ impl<S> Context<S> {
             self.flush_datagrams(key, self.turn_began(), false);
             let Some(endpoint) = self.endpoint(key) else { continue };
             endpoint.dirty.clear();
-            if endpoint.is_open() {
-                // `on_error` is about to tell of it.
-                endpoint.queue.loss = None;
-            }
-            for error in std::mem::take(&mut endpoint.queue.errors) {
-                self.call_datagram(key, |handler, socket| handler.on_error(socket, state, &error));
-            }
+            self.tell_datagram_errors(state, key);
             self.update_datagram(state, key);
         }
     }
 
     fn update_datagram(&mut self, state: &mut S, key: Key) {
+        let now = self.turn_began();
         let (channels, selector) = self.channels_and_selector();
         let datagrams = &mut channels.datagrams;
         let Some(endpoint) = datagrams.endpoints.get_mut(key) else { return };
-        channels.budget.charge(&mut endpoint.charge, endpoint.queue.memory());
+        let (owner, usage) = (key.token(DATAGRAM_TAG), endpoint.queue.take_usage());
+        channels.account.charge(&mut endpoint.charge, owner, Side::Output, usage, now);
         datagrams.has_swollen |= endpoint.queue.footprint() > KEPT_QUEUE_BYTES;
         let mut interest = Interest::empty();
         interest.set(Interest::READ, endpoint.is_open() && !endpoint.is_paused);
@@ -207,7 +232,7 @@ impl<S> Context<S> {
         let Endpoint {
             socket, file, handler, handler_name, fate, retry, queue, mut charge, ..
         } = endpoint;
-        self.channels().budget.charge(&mut charge, 0);
+        self.channels().account.release(&mut charge);
         if let Some(timer) = retry {
             self.cancel_timer(timer);
         }

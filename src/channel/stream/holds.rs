@@ -8,7 +8,7 @@ use super::handler::{Handler, Out, own_channel, wrong_handler};
 use super::notices::{Notice, Visit};
 use super::state::{Call, Hold};
 use crate::error::{Error, Rejected};
-use crate::event_loop::{Admission, Context, LoopHandle, Task};
+use crate::event_loop::{Admission, Context, LoopHandle, OffloadId, Task};
 use crate::table::Key;
 
 /// Messages that may wait at another loop before a channel that sends more is held.
@@ -31,6 +31,7 @@ impl UserHolds {
 pub(super) struct Job {
     /// The type of handler that its result is for.
     pub(super) handler: TypeId,
+    pub(super) id: OffloadId,
 }
 
 impl<M: ?Sized, S> Channel<'_, M, S> {
@@ -113,7 +114,9 @@ impl<M: ?Sized, S> Channel<'_, M, S> {
     /// result. No message is delivered meanwhile, so replies keep the order of their requests.
     ///
     /// A full pool never refuses such a job: the channel just waits longer. If the job panics, or
-    /// the handler is not an `H` by then, the channel fails. If it closes first, `done` does not run.
+    /// the handler is not an `H` by then, the channel fails. If it closes first, `done` does not run,
+    /// and a job that has not begun waits behind all others. It may then never run: only the latest 256
+    /// such are kept, and no shutdown waits for them.
     ///
     /// # Errors
     ///
@@ -145,7 +148,7 @@ impl<M: ?Sized, S> Channel<'_, M, S> {
     ) -> io::Result<()> {
         let key = self.key;
         self.conn().stream.state.permits(Call::Offload)?;
-        self.cx.offload_as(Admission::Always, job, move |cx, _, result| {
+        let id = self.cx.offload_as(Admission::Always, job, move |cx, _, result| {
             // The loop has stopped waiting for the job, and is about to cut the channel.
             if result.as_ref().is_err_and(|error| Error::of(error) == Some(&Error::ShutDown)) {
                 return;
@@ -157,7 +160,7 @@ impl<M: ?Sized, S> Channel<'_, M, S> {
             })));
         })?;
         let mut entry = self.own();
-        entry.conn.extras().job = Some(Job { handler: TypeId::of::<H>() });
+        entry.conn.extras().job = Some(Job { handler: TypeId::of::<H>(), id });
         entry.set_hold(Hold::Job, true);
         Ok(())
     }

@@ -28,7 +28,7 @@ pub(crate) use self::handler::Out;
 use self::handler::{AnyHandler, AnyPipeline, Parts};
 use self::holds::{Job, UserHolds};
 use self::io::Relay;
-use self::life::{Departure, Dial};
+use self::life::{Departure, Dial, LookUps, SilentChannels};
 pub(crate) use self::life::{Permit, Permits, StandIn};
 use self::links::Links;
 use self::notices::{Notice, QueuedNotices};
@@ -37,16 +37,16 @@ pub use self::remote::ChannelHandle;
 use self::remote::Mailbox;
 use self::settle::Registration;
 use self::state::{Buffers, Deadlines, Hold, Origin, State};
-use super::budget::{Budget, Charge};
 use super::dirty::{DirtyList, DirtyMark, KEPT_SLOTS};
+use super::memory::{Account, Charge, Side, Usage};
 use super::{Channels, STREAM_TAG};
 use crate::error::Error;
-use crate::event_loop::{Clock, Context, Time, TimerId};
+use crate::event_loop::{Clock, CoarseTime, Context, Time, TimerId};
 use crate::pipeline::{CloseReason, Layers, ScratchBuffers};
 use crate::sys::Selector;
 use crate::sys::zero_copy::SplicePipe;
 use crate::table::{Key, Table};
-use crate::wire::{Address, Inbound, InboundSpares, Outbound, Spares, Transport};
+use crate::wire::{Address, Inbound, InboundSpares, Outbound, Reusable, Spares, Transport};
 
 /// A loop's stream channels.
 pub(super) struct Streams<S: 'static> {
@@ -55,6 +55,8 @@ pub(super) struct Streams<S: 'static> {
     default_options: ChannelOptions,
     /// Sinks whose drain waits for the channels that are linked to them.
     draining_sinks: Vec<Key>,
+    look_ups: LookUps,
+    silent: SilentChannels,
     stand_in: Option<Box<dyn StandIn>>,
 }
 
@@ -105,6 +107,8 @@ struct Conn<S: 'static> {
     registration: Registration,
     dirty: DirtyMark,
     charge: Charge,
+    /// When it last delivered a message, was written to, or sent.
+    active_at: CoarseTime,
     notices: QueuedNotices,
     /// The `Common::turn` in which a write last went past its queue.
     sent_directly_in: u16,
@@ -149,11 +153,13 @@ struct Entry<'a, S: 'static> {
     key: Key,
     conn: &'a mut Conn<S>,
     common: &'a mut Common<S>,
-    budget: &'a mut Budget,
+    account: &'a mut Account,
+    turn_began: Time,
 }
 
 impl<S> Streams<S> {
-    pub(super) fn new(clock: Clock) -> Streams<S> {
+    /// `memory` is the loop's share of the budget, by which its spare buffers are bounded.
+    pub(super) fn new(clock: Clock, memory: usize) -> Streams<S> {
         let common = Common {
             clock,
             turn: 0,
@@ -164,8 +170,8 @@ impl<S> Streams<S> {
             replying: None,
             has_more_input: false,
             panics: Vec::new(),
-            outbound: Spares::default(),
-            inbound: InboundSpares::default(),
+            outbound: Spares::within(memory),
+            inbound: InboundSpares::within(memory),
             scratch: None,
             encoded_input: Inbound::default(),
             marks: Vec::new(),
@@ -177,12 +183,18 @@ impl<S> Streams<S> {
             common,
             default_options: ChannelOptions::new(),
             draining_sinks: Vec::new(),
+            look_ups: LookUps::default(),
+            silent: SilentChannels::default(),
             stand_in: None,
         }
     }
 
     pub(super) fn len(&self) -> usize {
         self.table.len()
+    }
+
+    pub(super) fn charge(&self, key: Key) -> Option<&Charge> {
+        self.table.get(key).map(|conn| &conn.charge)
     }
 
     #[inline]
@@ -223,7 +235,7 @@ impl<S> Streams<S> {
         common.dirty.trim();
         common.notices.shrink_to(KEPT_SLOTS);
         (common.scratch, common.splice_pipe) = (None, None);
-        self.table.shrink_if_empty();
+        self.table.shrink();
     }
 }
 
@@ -277,6 +289,7 @@ impl<S> Conn<S> {
             registration: Registration::None,
             dirty: DirtyMark::default(),
             charge: Charge::default(),
+            active_at: CoarseTime::default(),
             notices: QueuedNotices::default(),
             sent_directly_in: u16::MAX,
         }
@@ -327,7 +340,13 @@ impl<S> Entry<'_, S> {
     /// A rare path takes its entry by value, so that the usual one can keep its own in registers.
     #[inline]
     fn reborrow(&mut self) -> Entry<'_, S> {
-        Entry { key: self.key, conn: self.conn, common: self.common, budget: self.budget }
+        Entry {
+            key: self.key,
+            conn: self.conn,
+            common: self.common,
+            account: self.account,
+            turn_began: self.turn_began,
+        }
     }
 
     /// Returns the state, and has the channel settled at the end of the turn.
@@ -345,6 +364,33 @@ impl<S> Entry<'_, S> {
     #[inline]
     fn has_input(&self) -> bool {
         self.conn.stream.input.is_some()
+    }
+
+    #[inline]
+    fn note_activity(&mut self) {
+        self.conn.active_at = self.turn_began.into();
+    }
+
+    /// `moved` is how many bytes have been received or delivered since it was last charged.
+    #[inline]
+    fn charge_input(&mut self, moved: usize) {
+        let own = self.conn.stream.input.as_deref().map_or(0, Reusable::footprint);
+        let memory = own + self.conn.layers().map_or(0, Layers::input_memory);
+        self.charge(Side::Input, Usage { memory, queued: 0, moved });
+    }
+
+    #[inline]
+    fn charge_output(&mut self, sent: usize) {
+        let (memory, queued) = (self.conn.sum(Outbound::footprint), self.conn.output_memory());
+        self.charge(Side::Output, Usage { memory, queued, moved: sent });
+    }
+
+    #[inline]
+    fn charge(&mut self, side: Side, usage: Usage) {
+        if usage.memory > 0 || self.conn.charge.is_some() {
+            let owner = self.key.token(STREAM_TAG);
+            self.account.charge(&mut self.conn.charge, owner, side, usage, self.turn_began);
+        }
     }
 
     fn set_hold(&mut self, hold: Hold, is_held: bool) {
@@ -383,10 +429,11 @@ impl<S> Context<S> {
 
     #[inline(always)]
     fn entry_and_selector(&mut self, key: Key) -> Option<(Entry<'_, S>, &mut dyn Selector)> {
+        let turn_began = self.turn_began();
         let (upper, selector) = self.upper_and_selector();
         let channels = upper.get_mut::<Channels<S>>()?;
-        let (streams, budget) = (&mut channels.streams, &mut channels.budget);
+        let (streams, account) = (&mut channels.streams, &mut channels.account);
         let conn = streams.table.get_mut(key)?;
-        Some((Entry { key, conn, common: &mut streams.common, budget }, selector))
+        Some((Entry { key, conn, common: &mut streams.common, account, turn_began }, selector))
     }
 }

@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::status::Status;
+use super::status::{Requests, Status};
 use crate::event_loop::context::Context;
 use crate::event_loop::handle::{LoopHandle, Shared};
 use crate::event_loop::tasks::Task;
@@ -28,6 +28,7 @@ pub(crate) struct GroupDrain<S: 'static> {
     loops: Vec<Weak<Shared<S>>>,
     progress: Mutex<Vec<Progress>>,
     has_begun: AtomicBool,
+    requests: Requests,
 }
 
 impl<S> GroupDrain<S> {
@@ -36,6 +37,7 @@ impl<S> GroupDrain<S> {
             loops: loops.iter().map(|each| Arc::downgrade(&each.0)).collect(),
             progress: Mutex::new(vec![Progress::AtEarlierTasks; loops.len()]),
             has_begun: AtomicBool::new(false),
+            requests: Requests::default(),
         })
     }
 
@@ -45,8 +47,14 @@ impl<S> GroupDrain<S> {
 
     /// Asks every loop to shut down. A later call can bring the end nearer.
     pub(crate) fn request(self: &Arc<Self>, quiet: Duration, timeout: Duration) {
+        let Some(deadline) = self.loops().next().map(|it| it.0.clock.now() + timeout) else {
+            return;
+        };
+        if !self.requests.is_nearer(quiet, deadline) {
+            return;
+        }
         for each in self.loops() {
-            let (group_drain, deadline) = (Arc::clone(self), each.0.clock.now() + timeout);
+            let group_drain = Arc::clone(self);
             each.0.life.advance(Status::ShuttingDown);
             each.0.inbox.leave_message(Task::new(move |cx: &mut Context<S>, _: &mut S| {
                 cx.announce_shutdown(quiet, deadline);

@@ -8,8 +8,8 @@ use super::status::Status;
 use crate::current::{Owning, Running};
 use crate::error::Describe;
 use crate::event_loop::clock::Clock;
+use crate::event_loop::commons::Commons;
 use crate::event_loop::handle::{LoopHandle, Shared};
-use crate::event_loop::offload::Pool;
 use crate::event_loop::options::LoopOptions;
 use crate::event_loop::turn::EventLoop;
 use crate::sync::{Mutex, lock};
@@ -21,12 +21,12 @@ pub(crate) type Body = Box<dyn FnOnce() + Send>;
 
 pub(crate) type StateFactory<S> = Arc<dyn Fn(usize) -> S + Send + Sync>;
 
-type Resources = (Box<dyn Selector>, Arc<Pool>);
+type Resources = (Box<dyn Selector>, Arc<Commons>);
 
 /// What the loops of one group have in common.
 pub(crate) struct Launcher<S: 'static> {
     options: LoopOptions<S>,
-    pool: Arc<Pool>,
+    commons: Arc<Commons>,
     make_state: StateFactory<S>,
 }
 
@@ -41,9 +41,13 @@ struct Launch<S: 'static> {
 }
 
 impl<S> Launcher<S> {
-    pub(crate) fn new(options: LoopOptions<S>, make_state: StateFactory<S>) -> io::Result<Self> {
+    pub(crate) fn new(
+        options: LoopOptions<S>,
+        loops: usize,
+        make_state: StateFactory<S>,
+    ) -> io::Result<Self> {
         options.check()?;
-        Ok(Launcher { pool: options.make_pool(), options, make_state })
+        Ok(Launcher { commons: options.make_commons(loops), options, make_state })
     }
 
     /// Builds a loop that calls `spawn` when it first has work.
@@ -57,7 +61,7 @@ impl<S> Launcher<S> {
         let waker = selector.waker();
         let launch = Arc::new(Launch {
             shared: OnceLock::new(),
-            resources: Mutex::new(Some((selector, Arc::clone(&self.pool)))),
+            resources: Mutex::new(Some((selector, Arc::clone(&self.commons)))),
             options: self.options.clone(),
             make_state: Arc::clone(&self.make_state),
         });
@@ -97,11 +101,11 @@ impl<S> Launch<S> {
             Ok(state) => state,
             Err(panic) => return drop(report.send(Err(panic).describe("build its state"))),
         };
-        let Some((selector, pool)) = lock(&self.resources).take() else { return };
+        let Some((selector, commons)) = lock(&self.resources).take() else { return };
         shared.life.advance(Status::Running);
         let handle = LoopHandle(shared);
         let mut event_loop =
-            EventLoop::assemble(handle, owning, selector, pool, &self.options, state);
+            EventLoop::assemble(handle, owning, selector, commons, &self.options, state);
         drop(self);
         _ = report.send(Ok(()));
         // Only the user's selector, strategy, queue or state can still panic here.

@@ -8,6 +8,7 @@ mod launch;
 mod requests;
 mod starter;
 mod status;
+mod stop_signals;
 
 use std::io;
 use std::sync::Arc;
@@ -73,6 +74,10 @@ impl<S> Life<S> {
         matches!(self.stage, Stage::Draining { .. } | Stage::Idle { .. })
     }
 
+    pub(super) fn failure(&self) -> Option<&io::Error> {
+        self.failure.as_ref()
+    }
+
     pub(super) fn take_failure(&mut self) -> Option<io::Error> {
         self.failure.take()
     }
@@ -109,7 +114,7 @@ impl<S> Context<S> {
     pub(super) fn fail(&mut self, cause: io::Error) {
         if self.life.failure.is_none() {
             if let Some(group) = self.handle.parent() {
-                group.fail(&cause);
+                group.fail();
             }
             self.life.failure = Some(cause);
             _ = self.handle.shutdown_now();

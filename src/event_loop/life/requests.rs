@@ -1,14 +1,12 @@
-//! Asking a loop to shut down, from any thread or by a signal, and waiting for its end.
+//! Asking a loop to shut down, from any thread, and waiting for its end.
 
 use std::io;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::status::{Parent, ShutdownReport, Status};
-use crate::event_loop::context::Context;
 use crate::event_loop::handle::LoopHandle;
 use crate::promise::Promise;
-use crate::sys::signal::Signal;
 
 impl<S> LoopHandle<S> {
     /// Returns how far the loop has come.
@@ -31,8 +29,8 @@ impl<S> LoopHandle<S> {
     ) -> Promise<ShutdownReport> {
         let shared = &self.0;
         shared.life.advance(Status::ShuttingDown);
-        if !self.end_if_unstarted() {
-            let deadline = shared.clock.now() + timeout;
+        let deadline = shared.clock.now() + timeout;
+        if !self.end_if_unstarted() && shared.life.requests.is_nearer(quiet, deadline) {
             // A refusal means that it has shut down already.
             _ = self.post(move |cx, _| cx.announce_shutdown(quiet, deadline));
         }
@@ -45,7 +43,7 @@ impl<S> LoopHandle<S> {
         let is_unstarted = !self.in_event_loop() && self.0.inbox.close_unstarted();
         if is_unstarted {
             self.0.inbox.set_waker(None);
-            self.0.life.terminate(ShutdownReport::default());
+            self.0.life.terminate(Ok(ShutdownReport::default()));
         }
         is_unstarted
     }
@@ -55,7 +53,7 @@ impl<S> LoopHandle<S> {
         self.shutdown_gracefully(Duration::ZERO, Duration::ZERO)
     }
 
-    /// Returns a promise of the loop's end.
+    /// Returns a promise of the loop's end. If the loop stopped by itself, that fails with the cause.
     pub fn termination(&self) -> Promise<ShutdownReport> {
         self.0.life.termination.promise(Some(self.0.id))
     }
@@ -64,7 +62,8 @@ impl<S> LoopHandle<S> {
     ///
     /// # Errors
     ///
-    /// [`Error::WouldDeadlock`](crate::Error::WouldDeadlock) on a loop's thread.
+    /// [`Error::WouldDeadlock`](crate::Error::WouldDeadlock) on a loop's thread; or why the loop stopped
+    /// by itself.
     pub fn await_termination(&self, timeout: Duration) -> io::Result<bool> {
         Ok(self.termination().wait_timeout(timeout).transpose()?.is_some())
     }
@@ -75,22 +74,5 @@ impl<S> LoopHandle<S> {
 
     pub(crate) fn set_parent(&self, parent: Weak<dyn Parent>) {
         _ = self.0.life.parent.set(parent);
-    }
-}
-
-impl<S> Context<S> {
-    /// Makes `SIGTERM` and `SIGINT` shut this loop down gracefully, with its group if it has one, and
-    /// with `timeout` to drain. A second signal cuts the drain short.
-    pub fn shutdown_on_signals(&mut self, timeout: Duration) -> io::Result<()> {
-        let on_signal = move |cx: &mut Context<S>, _: &mut S| {
-            let is_first = cx.handle.status() < Status::ShuttingDown;
-            let timeout = if is_first { timeout } else { Duration::ZERO };
-            match cx.handle.parent() {
-                Some(group) => group.shut_down(Duration::ZERO, timeout),
-                None => _ = cx.handle.shutdown_gracefully(Duration::ZERO, timeout),
-            }
-        };
-        self.watch_signal(Signal::Terminate, on_signal)?;
-        self.watch_signal(Signal::Interrupt, on_signal).map(drop)
     }
 }

@@ -6,8 +6,9 @@ use std::sync::atomic::AtomicU8;
 use std::sync::{OnceLock, Weak};
 use std::time::Duration;
 
-use crate::promise::Latch;
-use crate::sync::Ordering;
+use crate::event_loop::clock::Time;
+use crate::promise::{Latch, Promise};
+use crate::sync::{Mutex, Ordering, lock};
 
 /// How far a loop or group has come. Stages only advance, and compare in that order, so
 /// `status >= Status::ShuttingDown` asks whether a shutdown has begun.
@@ -55,22 +56,39 @@ impl std::ops::AddAssign for ShutdownReport {
 /// The group that a loop belongs to.
 pub(crate) trait Parent: Any + Send + Sync {
     /// One loop cannot go on, so none may.
-    fn fail(&self, cause: &io::Error);
+    fn fail(&self);
 
     fn shut_down(&self, quiet: Duration, timeout: Duration);
+
+    fn termination(&self) -> Promise<ShutdownReport>;
+}
+
+/// The shortest quiet period and the nearest deadline that a shutdown has been asked for with.
+#[derive(Default)]
+pub(super) struct Requests(Mutex<Option<(Duration, Time)>>);
+
+impl Requests {
+    /// Whether this one could end the loop sooner. Others are not sent, so that asking again and again
+    /// piles nothing up at a loop that is stuck.
+    pub(super) fn is_nearer(&self, quiet: Duration, deadline: Time) -> bool {
+        let mut asked = lock(&self.0);
+        let nearest = asked.map_or((quiet, deadline), |it| (quiet.min(it.0), deadline.min(it.1)));
+        asked.replace(nearest) != Some(nearest)
+    }
 }
 
 pub(crate) struct SharedLife {
     status: AtomicU8,
     pub(super) termination: Latch<ShutdownReport>,
+    pub(super) requests: Requests,
     pub(super) parent: OnceLock<Weak<dyn Parent>>,
 }
 
 impl SharedLife {
     pub(crate) fn new(started: bool) -> SharedLife {
         let status = if started { Status::Running } else { Status::NotStarted };
-        let (termination, parent) = Default::default();
-        SharedLife { status: AtomicU8::new(status as u8), termination, parent }
+        let (termination, requests, parent) = Default::default();
+        SharedLife { status: AtomicU8::new(status as u8), termination, requests, parent }
     }
 
     pub(super) fn status(&self) -> Status {
@@ -83,8 +101,8 @@ impl SharedLife {
         self.status.fetch_max(status as u8, Ordering::AcqRel);
     }
 
-    pub(crate) fn terminate(&self, report: ShutdownReport) {
+    pub(crate) fn terminate(&self, outcome: io::Result<ShutdownReport>) {
         self.advance(Status::Terminated);
-        self.termination.announce(report);
+        self.termination.announce(outcome);
     }
 }

@@ -10,8 +10,9 @@ use std::panic::Location;
 use std::sync::Arc;
 
 pub(crate) use self::pool::Admission;
-pub(super) use self::pool::Pool;
+use self::pool::{Pool, Ticket};
 use super::context::Context;
+use super::shedding::Shedding;
 use super::tasks::Origin;
 use crate::error::Error;
 use crate::promise::{Promise, Resolver};
@@ -20,23 +21,64 @@ use crate::table::{Key, Table};
 type AnyResult = io::Result<Box<dyn Any + Send>>;
 type Callback<S> = dyn FnOnce(&mut Context<S>, &mut S, AnyResult);
 
+/// The threads for look-ups, which mostly wait.
+const LOOK_UP_THREADS: usize = 32;
+
+/// Names have threads of their own, so that neither kind of work can starve the other.
+pub(super) struct Pools {
+    jobs: Pool,
+    look_ups: Pool,
+}
+
+impl Pools {
+    pub(super) fn new(threads: usize, max_pending: usize) -> Pools {
+        Pools {
+            jobs: Pool::new(threads, max_pending),
+            look_ups: Pool::new(LOOK_UP_THREADS, max_pending),
+        }
+    }
+}
+
+/// Names a job or a look-up on its loop.
+#[derive(Clone, Copy)]
+pub(crate) struct OffloadId(Key);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Awaited {
+    Promise,
+    /// The only kind that a graceful shutdown waits for.
+    Job(Ticket),
+    Orphan,
+    LookUp(Ticket),
+}
+
+impl Awaited {
+    fn is_a_job(self) -> bool {
+        matches!(self, Awaited::Job(_) | Awaited::Orphan)
+    }
+}
+
 struct Awaiting<S: 'static> {
     callback: Box<Callback<S>>,
     origin: Origin,
-    is_offload: bool,
+    awaited: Awaited,
 }
 
 pub(super) struct Offloads<S: 'static> {
-    pool: Arc<Pool>,
+    pools: Arc<Pools>,
     /// These stay on the loop, so they need not be `Send`.
     awaiting: Table<Awaiting<S>>,
-    /// How many of them wait for a job, which a graceful shutdown waits for too.
+    /// How many of them are [`Awaited::Job`].
     jobs: usize,
 }
 
 impl<S> Offloads<S> {
-    pub(super) fn new(pool: Arc<Pool>) -> Self {
-        Offloads { pool, awaiting: Table::default(), jobs: 0 }
+    pub(super) fn new(pools: Arc<Pools>) -> Self {
+        Offloads { pools, awaiting: Table::default(), jobs: 0 }
+    }
+
+    pub(super) fn shrink(&mut self) {
+        self.awaiting.shrink();
     }
 }
 
@@ -71,7 +113,7 @@ impl<S> Context<S> {
         job: impl FnOnce() -> R + Send + 'static,
         done: impl FnOnce(&mut Context<S>, &mut S, io::Result<R>) + 'static,
     ) -> io::Result<()> {
-        self.offload_as(Admission::Bounded, job, done)
+        self.offload_as(Admission::Bounded, job, done).map(drop)
     }
 
     #[track_caller]
@@ -80,21 +122,52 @@ impl<S> Context<S> {
         admission: Admission,
         job: impl FnOnce() -> R + Send + 'static,
         done: impl FnOnce(&mut Context<S>, &mut S, io::Result<R>) + 'static,
-    ) -> io::Result<()> {
+    ) -> io::Result<OffloadId> {
         self.check_open()?;
-        let promise = self.offloads.pool.submit(admission, job)?;
-        self.continue_after(promise, true, done);
-        Ok(())
+        let (promise, ticket) = self.offloads.pools.jobs.submit(admission, job)?;
+        Ok(self.continue_after(promise, Awaited::Job(ticket), done))
     }
 
-    /// Runs `job` on the offload pool, and resolves `resolver` with what comes of it.
-    pub(crate) fn offload_into<R: Send + 'static>(
+    /// Like `offload_as`, on the threads for look-ups. It is for a connect, which bounds their number,
+    /// and which a shutdown waits for in its stead.
+    pub(crate) fn look_up<R: Send + 'static>(
+        &mut self,
+        look_up: impl FnOnce() -> R + Send + 'static,
+        done: impl FnOnce(&mut Context<S>, &mut S, io::Result<R>) + 'static,
+    ) -> io::Result<OffloadId> {
+        let (promise, ticket) = self.offloads.pools.look_ups.submit(Admission::Always, look_up)?;
+        Ok(self.continue_after(promise, Awaited::LookUp(ticket), done))
+    }
+
+    /// Takes a look-up back, with its callback, unless it has begun. Returns whether it did.
+    pub(crate) fn withdraw_look_up(&mut self, OffloadId(key): OffloadId) -> bool {
+        let Offloads { pools, awaiting, .. } = &mut self.offloads;
+        let Some(Awaited::LookUp(ticket)) = awaiting.get(key).map(|it| it.awaited) else {
+            return false;
+        };
+        pools.look_ups.withdraw(ticket).is_some() && awaiting.remove(key).is_some()
+    }
+
+    /// Nobody wants the job's result any more.
+    pub(crate) fn orphan_job(&mut self, OffloadId(key): OffloadId) {
+        let Some(awaiting) = self.offloads.awaiting.get_mut(key) else { return };
+        let Awaited::Job(ticket) = awaiting.awaited else { return };
+        awaiting.awaited = Awaited::Orphan;
+        self.offloads.jobs -= 1;
+        if let Some(oldest) = self.offloads.pools.jobs.orphan(ticket) {
+            self.count_shedding(Shedding::Job, "its channel had closed, like those of many others");
+            self.discard(oldest);
+        }
+    }
+
+    /// Runs `job`, which looks a name up, and resolves `resolver` with what comes of it.
+    pub(crate) fn look_up_into<R: Send + 'static>(
         &mut self,
         resolver: Resolver<R>,
         job: impl FnOnce() -> io::Result<R> + Send + 'static,
     ) {
-        match self.offloads.pool.submit(Admission::Bounded, job) {
-            Ok(promise) => {
+        match self.offloads.pools.look_ups.submit(Admission::Bounded, job) {
+            Ok((promise, _)) => {
                 promise.listen(|result| resolver.resolve(result.and_then(|inner| inner)))
             }
             Err(error) => resolver.resolve(Err(error)),
@@ -119,7 +192,7 @@ impl<S> Context<S> {
         done: impl FnOnce(&mut Context<S>, &mut S, io::Result<R>) + 'static,
     ) -> io::Result<()> {
         self.check_open()?;
-        self.continue_after(promise, false, done);
+        self.continue_after(promise, Awaited::Promise, done);
         Ok(())
     }
 
@@ -127,12 +200,12 @@ impl<S> Context<S> {
     fn continue_after<R: Send + 'static>(
         &mut self,
         promise: Promise<R>,
-        is_offload: bool,
+        awaited: Awaited,
         done: impl FnOnce(&mut Context<S>, &mut S, io::Result<R>) + 'static,
-    ) {
+    ) -> OffloadId {
         let origin = Location::caller();
         let callback = Box::new(move |cx: &mut Context<S>, state: &mut S, result: AnyResult| {
-            if let (true, Err(error)) = (is_offload, &result)
+            if let (true, Err(error)) = (awaited.is_a_job(), &result)
                 && let Some(panic @ Error::Panicked(_)) = Error::of(error)
             {
                 cx.report_panic(&origin, panic.clone());
@@ -140,26 +213,27 @@ impl<S> Context<S> {
             let value = |any: Box<dyn Any + Send>| *any.downcast().expect("it was boxed as an `R`");
             done(cx, state, result.map(value));
         });
-        self.offloads.jobs += usize::from(is_offload);
-        let key = self.offloads.awaiting.insert(Awaiting { callback, origin, is_offload });
+        self.offloads.jobs += usize::from(matches!(awaited, Awaited::Job(_)));
+        let key = self.offloads.awaiting.insert(Awaiting { callback, origin, awaited });
         let handle = self.handle.clone();
         promise.listen(move |result| {
             let result: AnyResult = result.map(|value| Box::new(value) as _);
             // A loop that refuses this has given the callback its error.
             _ = handle.post(move |cx, state| cx.resume(key, result, state));
         });
+        OffloadId(key)
     }
 
     fn resume(&mut self, key: Key, result: AnyResult, state: &mut S) {
         if let Some(awaiting) = self.offloads.awaiting.remove(key) {
-            self.offloads.jobs -= usize::from(awaiting.is_offload);
+            self.offloads.jobs -= usize::from(matches!(awaiting.awaited, Awaited::Job(_)));
             _ = self.guard(awaiting.origin, |cx| (awaiting.callback)(cx, state, result));
         }
     }
 
     /// Gives each waiting callback its error. Returns how many were waiting for a job.
     pub(super) fn abandon_continuations(&mut self, state: &mut S) -> usize {
-        let jobs = self.offloads.jobs;
+        let jobs = self.offloads.awaiting.iter().filter(|(_, it)| it.awaited.is_a_job()).count();
         for key in self.offloads.awaiting.keys() {
             self.resume(key, Err(Error::ShutDown.into()), state);
         }

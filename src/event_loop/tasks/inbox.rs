@@ -174,6 +174,13 @@ impl<S> Inbox<S> {
         }
     }
 
+    /// Has the loop look at its queues by `due`.
+    pub(crate) fn wake_by(&self, due: Time) {
+        if let Ok(pass) = self.enter() {
+            self.leave(pass, due);
+        }
+    }
+
     /// Queues a message that does not start the loop. It is never run if the loop does not start, or
     /// has ended.
     pub(crate) fn leave_message(&self, message: Task<S>) {

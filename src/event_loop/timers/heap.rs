@@ -115,6 +115,7 @@ impl<T> TimerStore<T> {
     #[inline]
     fn file(&mut self, key: Key, rank: Rank) -> Filed {
         if self.timers.len() > FEW
+            && !self.timers.is_straggler(key)
             && let Some(tick) = self.wheel.insert(key.slot(), rank.deadline)
         {
             return Filed::InWheel(tick);
@@ -233,14 +234,18 @@ impl<T> TimerStore<T> {
         self.timers.keys()
     }
 
-    pub(super) fn shrink_if_empty(&mut self) {
-        if self.timers.len() == 0 {
-            if self.timers.wants_shrink() {
-                self.wheel = Wheel::default();
-            }
-            self.timers.shrink_if_empty();
-            self.tickets.shrink_to(2 * SLACK);
+    pub(super) fn shrink(&mut self) {
+        if !self.timers.wants_shrink() {
+            return;
         }
+        // The wheel knows timers by their slots, which some are about to leave.
+        self.wheel = Wheel::default();
+        self.timers.shrink();
+        for (_, timer) in self.timers.iter_mut().filter(|(_, it)| it.filed != Filed::Nowhere) {
+            timer.filed = Filed::InHeap(timer.rank);
+        }
+        self.sweep();
+        self.tickets.shrink_to(2 * SLACK);
     }
 }
 

@@ -94,7 +94,7 @@ impl<S> Timers<S> {
     }
 
     pub(super) fn shrink(&mut self) {
-        self.store.shrink_if_empty();
+        self.store.shrink();
     }
 }
 

@@ -24,6 +24,8 @@ struct Plan {
     /// A reset that the alarm does not reflect yet.
     moved_to: Option<Time>,
     is_over: bool,
+    /// By when the loop will see an update that is on its way.
+    update_due: Option<Time>,
 }
 
 struct RemoteTimer<S: 'static> {
@@ -35,8 +37,21 @@ struct RemoteTimer<S: 'static> {
 impl<S> RemoteTimer<S> {
     /// Tells the loop that the plan has changed. It need not wake before `due`.
     fn send_update(self: Arc<Self>, shared: Arc<Shared<S>>, due: Time) {
-        // A loop that has shut down has no alarms left.
-        _ = LoopHandle(shared).post_by(due, move |cx, _| _ = self.update_alarm(cx));
+        // Locked until it is sent, or a nearer one might wake the loop before there is a message.
+        let (handle, mut plan) = (LoopHandle(shared), lock(&self.plan));
+        match plan.update_due {
+            Some(sent) if sent <= due => return,
+            Some(_) => handle.0.inbox.wake_by(due),
+            None => {
+                let timer = Arc::clone(&self);
+                // A loop that has shut down has no alarms left.
+                _ = handle.post_by(due, move |cx, _| {
+                    lock(&timer.plan).update_due = None;
+                    timer.update_alarm(cx);
+                });
+            }
+        }
+        plan.update_due = Some(due);
     }
 
     /// Brings the alarm into line with the plan. Returns whether it already was.

@@ -76,7 +76,7 @@ impl<S> Watches<S> {
     }
 
     pub(super) fn shrink(&mut self) {
-        self.sources.shrink_if_empty();
+        self.sources.shrink();
     }
 }
 

@@ -23,7 +23,8 @@ impl<S> Context<S> {
     /// Calls `handler` on this loop after `signal` arrives. Several arrivals may merge into one call.
     ///
     /// No thread needs a signal mask, and handlers that were installed earlier are still called.
-    /// The signal's default action is gone for the rest of the process's life.
+    /// The signal's earlier action returns once its last watcher has gone. A forked child has that
+    /// action from the start.
     #[track_caller]
     pub fn watch_signal(
         &mut self,
@@ -36,7 +37,7 @@ impl<S> Context<S> {
             Interest::READ,
             Trigger::Level,
             move |pipe, _, cx, state| {
-                if pipe.0.take() {
+                if pipe.0.take() > 0 {
                     handler(cx, state);
                 }
                 Ok(Next::Keep)

@@ -17,6 +17,8 @@ pub struct Circumstances {
     pub has_lone_shutdown: bool,
     /// A fault may end a connection, even one that has a reason already.
     pub has_fatal_faults: bool,
+    /// The memory budget may run out, and so cut a connection in the same way.
+    pub has_small_budget: bool,
 }
 
 pub fn audit(connections: &[Connection], report: ShutdownReport, circumstances: Circumstances) {
@@ -78,6 +80,14 @@ impl End<'_> {
             || self.record.is_handshaking()
             || circumstances.has_fatal_faults && self.reason().error().is_some()
             || circumstances.may_be_cut
+            || self.was_shed()
+    }
+
+    fn was_shed(&self) -> bool {
+        matches!(
+            self.reason().error().and_then(netloop::Error::of),
+            Some(netloop::Error::OverBudget { .. })
+        )
     }
 
     /// Whether the peer was told, by a FIN or by the layer, that it had all there was.
@@ -117,6 +127,8 @@ fn broken_rule(
     let was_closed_by_drain = record.ended == Some(Ended::ClosedByDrain);
     let is_reset_harmless = record.ended == Some(Ended::Closed)
         && has_all_output
+        // In a drain, a close that leaves input undelivered is a loss.
+        && !(record.closed_during_shutdown && delivered < peer.sent.position)
         && record.marks.is_empty()
         && !(record.was_refused_a_write || record.has_greeting || partner.is_some());
     let rules = [
@@ -202,6 +214,7 @@ fn is_explained(end: End<'_>, partner: Option<End<'_>>, circumstances: Circumsta
         CloseReason::Detached { unread, .. } => {
             record.ended == Some(Ended::Detached) && record.read.peek(unread.len()) == unread
         }
+        CloseReason::Failed(_) if end.was_shed() => circumstances.has_small_budget,
         CloseReason::Failed(error) if faults::is_injected(error) => true,
         CloseReason::Failed(error) => match error.kind() {
             ErrorKind::ConnectionReset | ErrorKind::BrokenPipe => peer.left.is_some(),

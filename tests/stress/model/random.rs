@@ -93,6 +93,9 @@ impl Run {
         let mut rng = Rng::with_seed(seed);
         let loops =
             LoopOptions::new().io_ratio(rng.u8(1..=100)).max_pending_tasks(1 << rng.u8(4..12));
+        let has_small_budget = seed % 8 == 7;
+        let loops =
+            if has_small_budget { loops.memory_budget(rng.usize(100_000..600_000)) } else { loops };
         let group =
             EventLoopGroup::builder().threads(rng.usize(1..=3)).options(loops).build().unwrap();
         let (has_faults, may_be_fatal) = (rng.u8(..4) > 0, rng.u8(..3) == 0);
@@ -115,7 +118,8 @@ impl Run {
             timeout: if may_be_cut { Duration::from_micros(rng.u64(..2000)) } else { PATIENCE },
             circumstances: Circumstances {
                 may_be_cut,
-                has_fatal_faults: has_faults && may_be_fatal,
+                has_fatal_faults: has_faults && may_be_fatal || has_small_budget,
+                has_small_budget,
                 has_lone_shutdown: false,
             },
             rng,

@@ -3,14 +3,14 @@
 
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
-use std::process::{Child, ChildStdout, Command, Stdio};
+use std::process::{Child, ChildStdout, Stdio};
 use std::time::Duration;
 
 use fastrand::Rng;
 use socket2::{Domain, SockRef, Socket, Type};
 
 use super::SOCKET_BUFFER;
-use crate::common::PATIENCE;
+use crate::common::{PATIENCE, this_test};
 use crate::tape::Tape;
 
 const SERVER: &str = "NETLOOP_SOAK_SERVER_PORT";
@@ -24,13 +24,7 @@ pub struct ClientProcess(Child, BufReader<ChildStdout>);
 impl ClientProcess {
     /// Runs the calling test again, which must begin with [`serve_if_child`].
     pub fn start(port: u16) -> ClientProcess {
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args([
-            std::thread::current().name().unwrap(),
-            "--exact",
-            "--include-ignored",
-            "--nocapture",
-        ]);
+        let mut command = this_test();
         command.env(SERVER, port.to_string()).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut child = command.spawn().unwrap();
         let output = BufReader::new(child.stdout.take().unwrap());

@@ -41,6 +41,7 @@ impl<S> Context<S> {
         if !*is_drained && let Some(mut entry) = self.entry(key) {
             entry.renew_registration_later();
         }
+        self.shed_if_pressed();
     }
 }
 
@@ -119,7 +120,7 @@ impl<S> Reader<'_, S> {
         let mut buffer = entry.common.inbound.for_reading(entry.conn.stream.input.take());
         let count = entry.receive(&mut buffer);
         *self.is_drained = count < READ_BYTES;
-        self.decode(buffer, false)?;
+        self.decode(buffer, count, false)?;
         Ok(count == READ_BYTES)
     }
 
@@ -130,15 +131,20 @@ impl<S> Reader<'_, S> {
         }
         let kept = entry.conn.stream.input.take();
         let buffer = kept.unwrap_or_else(|| entry.common.inbound.for_reading(None));
-        self.decode(buffer, is_last)
+        self.decode(buffer, 0, is_last)
     }
 
-    /// Delivers what it can of `buffer`, and keeps the rest.
+    /// Delivers what it can of `buffer`, to which `received` bytes have just come, and keeps the rest.
     #[inline]
-    fn decode(&mut self, mut buffer: Box<Inbound>, is_last: bool) -> io::Result<()> {
+    fn decode(
+        &mut self,
+        mut buffer: Box<Inbound>,
+        received: usize,
+        is_last: bool,
+    ) -> io::Result<()> {
         let (key, mut entry) = (self.key, self.entry());
         if !entry.state().may_decode() {
-            return entry.keep(buffer, Stopped::Held);
+            return entry.keep(buffer, Stopped::Held, received);
         }
         let mut batch = Batch {
             bytes: buffer.pending(),
@@ -157,17 +163,22 @@ impl<S> Reader<'_, S> {
                 stopped
             }
         };
-        self.had_message |= batch.had_message;
+        let had_message = batch.had_message;
+        self.had_message |= had_message;
         let taken = buffer.pending().len() - batch.bytes.len();
         buffer.consume(taken);
         let mut entry = self.entry();
+        if had_message || taken > 0 && entry.conn.relays_to().is_some() {
+            entry.note_activity();
+        }
         if entry.state().outflow.is_broken() && taken > 0 {
             entry.note_delivered();
         }
         match stopped {
-            Ok(stopped) => entry.keep(buffer, stopped),
+            Ok(stopped) => entry.keep(buffer, stopped, received + taken),
             Err(error) => {
                 entry.common.inbound.recycle(buffer);
+                entry.charge_input(0);
                 Err(error)
             }
         }
@@ -258,8 +269,9 @@ impl<S> Entry<'_, S> {
     }
 
     #[inline]
-    fn keep(&mut self, buffer: Box<Inbound>, stopped: Stopped) -> io::Result<()> {
+    fn keep(&mut self, buffer: Box<Inbound>, stopped: Stopped, moved: usize) -> io::Result<()> {
         self.conn.stream.input = self.common.inbound.keep_remainder(buffer);
+        self.charge_input(moved);
         if stopped == Stopped::Held {
             return self.keep_undecoded();
         }

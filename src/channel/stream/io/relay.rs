@@ -200,6 +200,7 @@ impl<S> Entry<'_, S> {
                 self.note_relayed(count);
                 self.note_received(count);
                 self.note_delivered();
+                self.note_activity();
                 return count;
             }
             Err(error) if error.kind() == io::ErrorKind::Unsupported => {

@@ -2,7 +2,7 @@
 
 use std::io::{self, ErrorKind};
 
-use crate::channel::budget::Load;
+use crate::channel::memory::Load;
 use crate::channel::phase::{Awaits, RETRY_DELAY};
 use crate::channel::stream::Entry;
 use crate::channel::stream::state::{Call, Deadline, Hold, Origin, OutputStage};
@@ -51,8 +51,9 @@ impl<S> Context<S> {
                 if result.is_ok() {
                     entry.conn.stream.state.outflow.count_write();
                 }
-                if entry.conn.extras.is_some() {
+                if entry.conn.extras.is_some() || entry.account.is_pressed() {
                     self.update_sources(key);
+                    self.shed_if_pressed();
                 }
                 result
             }
@@ -180,6 +181,8 @@ impl<S> Entry<'_, S> {
             return Ok(());
         };
         let len = queue.memory() - before.memory;
+        // Other writes are sent in this turn, which counts as activity too.
+        self.note_activity();
         // A stage's answer after the output has ended has nowhere to go.
         let is_wanted = failure.is_none() && self.state().takes_writes();
         let admitted = match writer {
@@ -221,7 +224,7 @@ impl<S> Entry<'_, S> {
     fn admit(&self, len: usize) -> io::Result<()> {
         let load = self.load();
         let load = Load { memory: load.memory - len, ..load };
-        let budget = self.budget.after(&self.conn.charge, load.memory);
+        let budget = self.account.output_with(&self.conn.charge, load.memory);
         load.admit(len, self.conn.stream.options.0.output_limit(), budget)
     }
 
@@ -244,8 +247,8 @@ impl<S> Entry<'_, S> {
         if state.outflow.is_broken() {
             return Ok(());
         }
+        let mut sent = 0;
         if state.life.is_connected() && !state.outflow.is_waiting() {
-            let mut sent = 0;
             let flushed = self.guard(
                 "a layer, or a buffer's destructor,",
                 #[inline(always)]
@@ -259,7 +262,7 @@ impl<S> Entry<'_, S> {
                 Err(error) => return Err(self.fail_send(error)),
             }
         }
-        self.update_pressure();
+        self.update_pressure(sent);
         Ok(())
     }
 
@@ -338,7 +341,7 @@ impl<S> Entry<'_, S> {
     }
 
     /// Drops what has been written and not sent, and then has `trim` go over the layers.
-    pub(super) fn drop_output(&mut self, trim: fn(&mut Layers)) {
+    pub(crate) fn drop_output(&mut self, trim: fn(&mut Layers)) {
         _ = self.guard("a destructor", |entry| {
             entry.conn.stream.output = None;
             Ok(())
@@ -347,14 +350,16 @@ impl<S> Entry<'_, S> {
             entry.conn.extras().portable.layers.iter_mut().for_each(trim);
             Ok(())
         });
-        let memory = self.conn.output_memory();
-        self.budget.charge(&mut self.conn.charge, memory);
+        self.charge_output(0);
     }
 
     #[inline]
     pub(super) fn record_send(&mut self, sent: usize, progress: Progress) {
-        if sent > 0 && self.conn.extras.is_some() {
-            self.note_sent();
+        if sent > 0 {
+            self.note_activity();
+            if self.conn.extras.is_some() {
+                self.note_sent();
+            }
         }
         match progress {
             Progress::Done => {}
@@ -368,15 +373,18 @@ impl<S> Entry<'_, S> {
 
     /// Brings the loop's total, and the channel's writability, into line with its queues.
     #[inline]
-    fn update_pressure(&mut self) {
+    fn update_pressure(&mut self, sent: usize) {
         self.common.outbound.recycle_if_empty(&mut self.conn.stream.output);
-        let memory = self.conn.output_memory();
-        self.budget.charge(&mut self.conn.charge, memory);
-
+        let conn = &self.conn;
         let was_writable = self.state().outflow.is_writable();
-        if was_writable && memory == 0 {
+        if was_writable
+            && conn.stream.output.is_none()
+            && conn.extras.is_none()
+            && !conn.charge.is_some()
+        {
             return;
         }
+        self.charge_output(sent);
         let settings = &self.conn.stream.options.0;
         let mark = if was_writable { settings.high_mark } else { settings.low_mark };
         let is_writable = self.conn.backlog() <= mark;

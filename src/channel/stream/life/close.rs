@@ -129,7 +129,7 @@ impl<S> Context<S> {
             entry.common.inbound.recycle(buffer);
         }
         entry.conn.stream.permit = None;
-        entry.budget.charge(&mut entry.conn.charge, 0);
+        entry.account.release(&mut entry.conn.charge);
         entry.notify(Notice::Closed);
         let (unsent, has_extras) = (entry.conn.stream.output.take(), entry.conn.extras.is_some());
         self.discard(unsent);
@@ -143,7 +143,9 @@ impl<S> Context<S> {
         self.end_relay_if_closing(key);
         let Some(entry) = self.entry(key) else { return };
         let is_established = entry.state().life.setup() == Setup::Established;
+        let name = entry.conn.stream.peer.is_host().then(|| entry.conn.stream.peer.clone());
         let extras = entry.conn.extras();
+        let job = extras.job.as_ref().map(|job| job.id);
         let (alarm, mailbox) = (extras.alarm.take(), extras.portable.mailbox.take());
         if let Some(on_ready) = extras.portable.on_ready.take() {
             on_ready(match &extras.reason {
@@ -158,6 +160,12 @@ impl<S> Context<S> {
         }
         if let Some(mailbox) = mailbox {
             self.discard(mailbox.close());
+        }
+        if let Some(job) = job {
+            self.orphan_job(job);
+        }
+        if let Some(name) = name {
+            self.leave_look_up(key, &name);
         }
     }
 }
@@ -225,6 +233,7 @@ impl<S> Entry<'_, S> {
         if let Some(buffer) = self.conn.stream.input.take() {
             self.common.inbound.recycle(buffer);
         }
+        self.charge_input(0);
     }
 
     /// A close has dropped bytes that the handler could not have meant to drop.

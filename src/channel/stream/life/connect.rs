@@ -1,6 +1,7 @@
 //! Connecting a channel: resolving its name, and trying each address in turn.
 
 use std::io;
+use std::time::Duration;
 
 use crate::channel::phase::RETRY_DELAY;
 use crate::channel::stream::calls::ChannelId;
@@ -26,7 +27,7 @@ impl<S> Context<S> {
     /// Connects a channel on this loop, with the default options.
     ///
     /// It can be written to at once. The outcome comes as `on_open`, or as `on_close` with the
-    /// error. A host name is resolved on the offload pool, and its addresses are tried in turn.
+    /// error. A host name is resolved on another thread, and its addresses are tried in turn.
     ///
     /// # Errors
     ///
@@ -62,18 +63,14 @@ impl<S> Context<S> {
         entry.set_deadline(Deadline::Connect, deadline);
         let key = entry.key;
         self.drain_if_late(key);
-        if !address.is_host() {
-            self.dial(key, Ok(vec![address]), deadline);
-        } else if let Err(error) = self.offload(
-            move || address.resolve(),
-            move |cx, _, found| cx.dial(key, found.and_then(|found| found), deadline),
-        ) {
-            self.dial(key, Err(error), deadline);
+        match address.is_host() {
+            true => self.dial_once_found(key, address, deadline),
+            false => self.dial(key, Ok(vec![address]), deadline),
         }
         Ok(ChannelId::new(self.loop_id(), key))
     }
 
-    fn dial(&mut self, key: Key, found: io::Result<Vec<Address>>, deadline: Time) {
+    pub(super) fn dial(&mut self, key: Key, found: io::Result<Vec<Address>>, deadline: Time) {
         let Some(entry) = self.entry(key).filter(Entry::is_connecting) else {
             return;
         };
@@ -108,6 +105,13 @@ impl<S> Context<S> {
                 entry.mark_dirty();
             }
             Ok(None) => entry.set_deadline_in(Deadline::Retry, RETRY_DELAY),
+            Err(error)
+                if socket::is_out_of_descriptors(&error) && self.displace_silent_channel() =>
+            {
+                self.entry(key)
+                    .iter_mut()
+                    .for_each(|it| it.set_deadline_in(Deadline::Retry, Duration::ZERO));
+            }
             Err(error) => self.abandon_attempt(key, error),
         }
     }
@@ -173,7 +177,6 @@ fn start_connect(address: &Address, options: &ChannelOptions) -> io::Result<Opti
 #[cfg(test)]
 mod tests {
     use std::net::{TcpListener, TcpStream};
-    use std::time::Duration;
 
     use super::*;
     use crate::channel::stream::calls::Channel;

@@ -137,7 +137,7 @@ impl<S> Context<S> {
         if let Err(error) = (departure.fits)(entry.conn) {
             return self.fail_channel(key, error);
         }
-        entry.budget.charge(&mut entry.conn.charge, 0);
+        entry.account.release(&mut entry.conn.charge);
         let notices = entry.take_notices().into_iter().filter_map(|it| self.carry(it)).collect();
         self.hold_sources(key, false);
         self.unwatch_channel(key, false);
@@ -196,6 +196,8 @@ impl<S> Context<S> {
         conn.extras = Some(Box::new(Extras { portable: extras, ..Extras::default() }));
         let key = streams.table.insert(conn);
         let Some(mut entry) = self.entry(key) else { return };
+        entry.note_activity();
+        entry.charge_input(0);
         entry.mark_dirty();
         entry.notify(Event::Moved);
         for notice in notices {

@@ -6,11 +6,15 @@
 mod close;
 mod connect;
 mod drain;
+mod look_up;
 mod migrate;
 mod open;
+mod shed;
 mod timeouts;
 mod upgrade;
 
 pub(super) use self::connect::Dial;
+pub(super) use self::look_up::LookUps;
 pub(super) use self::migrate::Departure;
 pub(crate) use self::open::{Permit, Permits, StandIn};
+pub(super) use self::shed::SilentChannels;

@@ -158,6 +158,7 @@ impl<S> Context<S> {
         let parts = (AnyPipeline::new(codec), Box::new(handler) as _);
         let key = self.streams().table.insert(Conn::new(stream, parts));
         let mut entry = self.entry(key).expect("it has just been inserted");
+        entry.conn.active_at = entry.common.clock.now().into();
         entry.mark_dirty();
         for index in 0..entry.conn.stream.options.0.layers.len() {
             let make = Arc::clone(&entry.conn.stream.options.0.layers[index]);

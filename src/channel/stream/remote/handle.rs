@@ -6,11 +6,10 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use super::mailbox::Mailbox;
+use super::mailbox::{Ending, Mailbox};
 use crate::channel::stream::calls::{Channel, ChannelId};
 use crate::error::Rejected;
-use crate::event_loop::{Context, LoopHandle};
-use crate::pipeline::CloseReason;
+use crate::event_loop::LoopHandle;
 use crate::promise::{Cancellable, Promise};
 
 impl<M: ?Sized + 'static, S> Channel<'_, M, S> {
@@ -86,12 +85,12 @@ impl<M: ?Sized + 'static, S> ChannelHandle<M, S> {
 
     /// [`Channel::close`], after the writes before it.
     pub fn close(&self) {
-        self.mailbox.end(Context::close_channel);
+        self.mailbox.end(Ending::Close);
     }
 
     /// [`Channel::abort`].
     pub fn abort(&self) {
-        self.mailbox.end(|cx, key| cx.cut_channel(key, CloseReason::Aborted));
+        self.mailbox.end(Ending::Abort);
     }
 
     /// Returns whether the channel takes writes and is under its high water mark, counting the writes

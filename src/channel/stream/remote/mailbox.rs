@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 use std::{io, mem};
 
-use crate::channel::budget::{Budget, Load};
+use crate::channel::memory::{Load, MailboxShare, OutputBudget};
 use crate::channel::stream::Entry;
 use crate::channel::stream::handler::message_type;
 use crate::channel::stream::io::Writer;
@@ -14,9 +14,11 @@ use crate::channel::stream::notices::Notice;
 use crate::channel::stream::options::ChannelOptions;
 use crate::error::{Error, Rejected, describe, invalid};
 use crate::event_loop::{Context, LoopHandle};
-use crate::promise::{Latch, Promise, Resolver};
+use crate::pipeline::CloseReason;
+use crate::promise::{Latch, Promise, Waiters};
 use crate::sync::{Mutex, lock};
 use crate::table::Key;
+use crate::unwind::DroppedApart;
 
 /// What an operation counts for, beside its message.
 const OPERATION_WEIGHT: usize = 64;
@@ -35,13 +37,13 @@ impl<S: 'static, F: FnOnce(&mut Context<S>, Key) + Send + 'static> Operation<S> 
 }
 
 /// Consecutive writes of one type, which so share an allocation.
-struct Writes<T, M: ?Sized>(Vec<T>, PhantomData<fn(&M)>);
+struct Writes<T, M: ?Sized>(DroppedApart<T>, PhantomData<fn(&M)>);
 
 impl<S: 'static, M: ?Sized + 'static, T: Borrow<M> + Send + 'static> Operation<S> for Writes<T, M> {
     fn run(self: Box<Self>, cx: &mut Context<S>, key: Key) -> usize {
         let mut encoded = 0;
         let written = cx.channel_by_key::<M>(key).map(|ch| ch.encoder()).and_then(|encode| {
-            self.0.iter().try_for_each(|message| {
+            self.0.0.iter().try_for_each(|message| {
                 cx.write_to(key, Writer::Handle, |pipeline, output| {
                     let before = output.queued();
                     encode(pipeline, message.borrow(), output)?;
@@ -71,7 +73,7 @@ struct InFlight {
 struct View {
     backlog: usize,
     load: Load,
-    budget: Budget,
+    budget: OutputBudget,
     options: ChannelOptions,
 }
 
@@ -83,13 +85,22 @@ enum Intake {
     Nothing,
 }
 
+/// The later overrides the earlier, and each is sent only once.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Ending {
+    Close,
+    Abort,
+}
+
 struct Contents<S: 'static> {
     /// `None` while the channel is between loops, and once it has closed.
     home: Option<(LoopHandle<S>, Key)>,
     intake: Intake,
+    ending: Option<Ending>,
     message_type: TypeId,
     operations: Vec<Box<dyn Operation<S>>>,
     in_flight: InFlight,
+    share: MailboxShare,
     heaviest: usize,
     /// By how much each of the latest messages outweighed its size, as one does that owns a buffer.
     hidden_weight: usize,
@@ -97,7 +108,7 @@ struct Contents<S: 'static> {
     /// `is_writable` has said yes, and the loop may since have found the output far larger.
     has_promised_room: bool,
     is_emptying: bool,
-    awaiting_room: Vec<Resolver<()>>,
+    awaiting_room: Waiters<()>,
 }
 
 pub(crate) struct Mailbox<S: 'static> {
@@ -106,10 +117,28 @@ pub(crate) struct Mailbox<S: 'static> {
 }
 
 impl<S> Contents<S> {
+    #[inline]
+    fn expected_memory(&self) -> usize {
+        self.in_flight
+            .count
+            .saturating_mul(self.hidden_weight)
+            .saturating_add(self.in_flight.weight)
+    }
+
     /// What the water marks count.
     fn expected_backlog(&self) -> usize {
-        let hidden = self.in_flight.count.saturating_mul(self.hidden_weight);
-        self.view.backlog.saturating_add(self.in_flight.weight).saturating_add(hidden)
+        self.view.backlog.saturating_add(self.expected_memory())
+    }
+
+    /// Charges the budget for what is in flight. One more operation may come on top.
+    #[inline]
+    fn reserve(&mut self) -> Result<(), usize> {
+        let memory = self.expected_memory();
+        if !self.share.covers(memory) {
+            self.share.reached_limit().map_or(Ok(()), Err)?;
+            self.share.set(memory);
+        }
+        Ok(())
     }
 
     fn has_room(&self) -> bool {
@@ -127,12 +156,19 @@ impl<S> Contents<S> {
         if mem::take(&mut self.has_promised_room) {
             return Ok(());
         }
-        let View { load, budget, ref options, .. } = self.view;
+        let spent = |limit| {
+            describe(
+                "handles have used their half of the memory budget",
+                Error::OutputFull { limit }.into(),
+            )
+        };
+        self.reserve().map_err(spent)?;
+        let View { load, mut budget, ref options, .. } = self.view;
         let memory = load.memory.saturating_add(self.in_flight.weight);
         let load = Load { memory, longest_write: load.longest_write.max(self.heaviest), ..load };
         let home = self.home.as_ref().filter(|_| load.is_behind);
         let used = home.map_or(0, |(home, _)| home.metrics().queued_output.get() as usize);
-        let budget = budget.with_used(used.saturating_add(self.in_flight.weight));
+        budget.used = used.saturating_add(self.in_flight.weight);
         load.admit(weight, options.0.output_limit(), budget)
     }
 
@@ -167,8 +203,8 @@ impl<S> Mailbox<S> {
         contents.count(weight);
         let last = contents.operations.last_mut().map(|last| &mut **last as &mut dyn Any);
         match last.and_then(|last| last.downcast_mut::<Writes<T, M>>()) {
-            Some(writes) => writes.0.push(message),
-            None => contents.push(Writes::<T, M>(vec![message], PhantomData)),
+            Some(writes) => writes.0.0.push(message),
+            None => contents.push(Writes::<T, M>(DroppedApart(vec![message]), PhantomData)),
         }
         Ok(())
     }
@@ -178,7 +214,9 @@ impl<S> Mailbox<S> {
         if contents.intake == Intake::Nothing {
             return Err(Rejected::new(Error::Closed, event));
         }
-        if contents.in_flight.weight > contents.view.options.0.max_output {
+        if contents.in_flight.weight > contents.view.options.0.max_output
+            || contents.reserve().is_err()
+        {
             return Err(Rejected::new(Error::QueueFull, event));
         }
         contents.count(size_of::<E>() + OPERATION_WEIGHT);
@@ -190,11 +228,14 @@ impl<S> Mailbox<S> {
         Ok(())
     }
 
-    pub(super) fn end(&self, operation: fn(&mut Context<S>, Key)) {
+    pub(super) fn end(&self, ending: Ending) {
         let mut contents = lock(&self.contents);
-        if contents.intake != Intake::Nothing {
-            contents.intake = Intake::NoWrites;
-            contents.push(operation);
+        if contents.intake != Intake::Nothing && contents.ending < Some(ending) {
+            (contents.intake, contents.ending) = (Intake::NoWrites, Some(ending));
+            contents.push(move |cx: &mut Context<S>, key| match ending {
+                Ending::Close => cx.close_channel(key),
+                Ending::Abort => cx.cut_channel(key, CloseReason::Aborted),
+            });
         }
     }
 
@@ -215,8 +256,7 @@ impl<S> Mailbox<S> {
         if contents.has_room() {
             resolver.resolve(Ok(()));
         } else {
-            contents.awaiting_room.retain(Resolver::is_awaited);
-            contents.awaiting_room.push(resolver);
+            contents.awaiting_room.add(resolver);
         }
         promise
     }
@@ -237,7 +277,7 @@ impl<S> Mailbox<S> {
         change(&mut contents);
         let is_open = contents.intake == Intake::Everything;
         if contents.has_room() || !is_open {
-            let awaiting = mem::take(&mut contents.awaiting_room);
+            let awaiting = contents.awaiting_room.take();
             drop(contents);
             for resolver in awaiting {
                 resolver.resolve(if is_open { Ok(()) } else { Err(Error::Closed.into()) });
@@ -255,10 +295,11 @@ impl<S> Mailbox<S> {
         let mut dropped = Vec::new();
         self.update(|contents| {
             (contents.home, contents.intake) = (None, Intake::Nothing);
+            contents.share.set(0);
             dropped = mem::take(&mut contents.operations);
         });
-        self.closed.announce(());
-        dropped
+        self.closed.announce(Ok(()));
+        DroppedApart(dropped)
     }
 }
 
@@ -267,7 +308,7 @@ impl<S> Entry<'_, S> {
         let view = View {
             backlog: self.conn.backlog(),
             load: self.load(),
-            budget: *self.budget,
+            budget: self.account.output(),
             options: self.conn.stream.options.clone(),
         };
         (view, if self.state().takes_writes() { Intake::Everything } else { Intake::NoWrites })
@@ -285,15 +326,17 @@ impl<S> Entry<'_, S> {
         let contents = Mutex::new(Contents {
             home: Some((home, self.key)),
             intake,
+            ending: None,
             message_type: self.conn.pipeline.message_type(),
             operations: Vec::new(),
             in_flight: InFlight::default(),
+            share: self.account.mailbox_share(),
             heaviest: 0,
             hidden_weight: 0,
             view,
             has_promised_room: false,
             is_emptying: false,
-            awaiting_room: Vec::new(),
+            awaiting_room: Waiters::default(),
         });
         let mailbox = Arc::new(Mailbox { contents, closed: Latch::default() });
         Arc::clone(self.conn.extras().portable.mailbox.insert(mailbox))
@@ -363,6 +406,7 @@ impl<S> Context<S> {
             if encoded > 0 {
                 contents.hidden_weight = encoded.saturating_sub(taken.weight) / taken.count;
             }
+            contents.share.set(contents.expected_memory());
             contents.is_emptying = false;
         });
     }

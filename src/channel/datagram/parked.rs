@@ -1,0 +1,119 @@
+//! Datagrams for Unix peers that have no room, set aside so that they hold nobody else up.
+//!
+//! No event says when such a peer has room again, so they are retried on a timer.
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::time::Duration;
+
+use super::DatagramPeer;
+use crate::channel::phase::RETRY_DELAY;
+use crate::event_loop::Time;
+use crate::sys::datagram;
+use crate::sys::socket::{self, Socket};
+
+/// How long a datagram that the kernel will not take is kept.
+pub(super) const LONGEST_HOLD_UP: Duration = Duration::from_secs(5);
+
+/// What a datagram counts for, beside its bytes.
+const OVERHEAD: usize = 64;
+
+#[derive(Default)]
+struct Backlog {
+    datagrams: VecDeque<Box<[u8]>>,
+    memory: usize,
+    /// Since when the peer has taken nothing.
+    stuck_since: Option<Time>,
+}
+
+#[derive(Default)]
+pub(super) struct Parked {
+    peers: HashMap<DatagramPeer, Backlog>,
+    memory: usize,
+}
+
+pub(super) fn has_no_room(error: &io::Error) -> bool {
+    error.kind() == io::ErrorKind::WouldBlock || socket::is_out_of_buffers(error)
+}
+
+pub(super) fn abandoned(count: usize) -> io::Error {
+    let cause = format!("nothing is being taken, so {count} queued datagrams were dropped");
+    io::Error::new(io::ErrorKind::TimedOut, cause)
+}
+
+impl Parked {
+    #[inline]
+    pub(super) fn memory(&self) -> usize {
+        self.memory
+    }
+
+    #[inline]
+    pub(super) fn has(&self, peer: Option<&DatagramPeer>) -> bool {
+        self.memory > 0 && peer.is_some_and(|peer| self.peers.contains_key(peer))
+    }
+
+    pub(super) fn push(&mut self, data: &[u8], to: DatagramPeer) {
+        let backlog = self.peers.entry(to).or_default();
+        backlog.datagrams.push_back(data.into());
+        backlog.memory += data.len() + OVERHEAD;
+        self.memory += data.len() + OVERHEAD;
+    }
+
+    /// Drops the largest backlog, and returns whose it was, with an error.
+    pub(super) fn drop_largest(&mut self) -> Option<(DatagramPeer, io::Error)> {
+        let peer = self.peers.iter().max_by_key(|(_, it)| it.memory)?.0.clone();
+        let backlog = self.peers.remove(&peer)?;
+        self.memory -= backlog.memory;
+        Some((peer, abandoned(backlog.datagrams.len())))
+    }
+
+    /// Sends what each peer will take, and tells `lose` of what is dropped. If any is left, returns
+    /// when to try again.
+    pub(super) fn retry(
+        &mut self,
+        socket: &Socket,
+        now: Time,
+        mut lose: impl FnMut(&DatagramPeer, io::Error),
+    ) -> Option<Duration> {
+        let before = self.memory;
+        self.peers.retain(|peer, backlog| {
+            self.memory -= backlog.memory;
+            backlog.send(socket, peer, &mut lose);
+            if now.since(*backlog.stuck_since.get_or_insert(now)) >= LONGEST_HOLD_UP {
+                lose(peer, abandoned(backlog.datagrams.len()));
+                return false;
+            }
+            self.memory += backlog.memory;
+            !backlog.datagrams.is_empty()
+        });
+        if self.peers.is_empty() {
+            self.peers.shrink_to_fit();
+            return None;
+        }
+        Some(if self.memory < before { Duration::ZERO } else { RETRY_DELAY })
+    }
+}
+
+impl Backlog {
+    fn send(
+        &mut self,
+        socket: &Socket,
+        to: &DatagramPeer,
+        mut lose: impl FnMut(&DatagramPeer, io::Error),
+    ) {
+        while let Some(data) = self.datagrams.front() {
+            match to
+                .address
+                .to_raw()
+                .and_then(|raw| datagram::send(socket, data, Some(&raw), None, None))
+            {
+                Err(error) if has_no_room(&error) => return,
+                Err(error) => lose(to, error),
+                Ok(()) => {}
+            }
+            self.memory -= data.len() + OVERHEAD;
+            self.datagrams.pop_front();
+            self.stuck_since = None;
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! One loop's part of its group's memory.
+
+use std::num::NonZeroU32;
+use std::sync::Arc;
+
+use super::admission::OutputBudget;
+use super::ledger::{Holding, Ledger, Side, Usage};
+use super::pool::{MailboxShare, MemoryPool};
+use crate::channel::dirty::KEPT_SLOTS;
+use crate::event_loop::Time;
+use crate::sync::{Mutex, lock};
+
+/// Kept in each socket: one more than the slot of its holding, if it has one.
+#[derive(Default)]
+pub(crate) struct Charge(Option<NonZeroU32>);
+
+impl Charge {
+    #[inline]
+    pub(crate) fn is_some(&self) -> bool {
+        self.0.is_some()
+    }
+
+    fn slot(&self) -> Option<usize> {
+        self.0.map(|number| number.get() as usize - 1)
+    }
+}
+
+pub(crate) struct Account {
+    pool: Arc<MemoryPool>,
+    ledger: Arc<Ledger>,
+    held: usize,
+    /// What the pool has been told of that.
+    published: usize,
+    output: OutputBudget,
+    is_pressed: bool,
+    /// Since the last trim.
+    has_grown: bool,
+    has_many_slots: bool,
+}
+
+impl Account {
+    /// Another loop calls `summon` when it has condemned holdings of this one.
+    pub(crate) fn new(
+        pool: Arc<MemoryPool>,
+        output_limit: usize,
+        summon: impl Fn() + Send + Sync + 'static,
+    ) -> Account {
+        let ledger = Arc::new(Ledger { entries: Mutex::default(), summon: Box::new(summon) });
+        pool.enlist(&ledger);
+        let output = OutputBudget { used: 0, limit: output_limit };
+        Account {
+            pool,
+            ledger,
+            held: 0,
+            published: 0,
+            output,
+            is_pressed: false,
+            has_grown: false,
+            has_many_slots: false,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn held(&self) -> usize {
+        self.held
+    }
+
+    pub(crate) fn limit(&self) -> usize {
+        self.pool.limit
+    }
+
+    #[inline]
+    pub(crate) fn output(&self) -> OutputBudget {
+        self.output
+    }
+
+    /// The output budget as it would be if the socket had `queued` bytes.
+    #[inline]
+    pub(crate) fn output_with(&self, charge: &Charge, queued: usize) -> OutputBudget {
+        let charged =
+            charge.slot().map_or(0, |slot| lock(&self.ledger.entries).holdings[slot].queued);
+        OutputBudget { used: self.output.used - charged + queued, ..self.output }
+    }
+
+    pub(crate) fn mailbox_share(&self) -> MailboxShare {
+        MailboxShare::new(Arc::clone(&self.pool))
+    }
+
+    /// Whether there may be something to shed.
+    #[inline]
+    pub(crate) fn is_pressed(&self) -> bool {
+        self.is_pressed
+    }
+
+    /// Records what one side of the socket with the token `owner` holds now.
+    pub(crate) fn charge(
+        &mut self,
+        charge: &mut Charge,
+        owner: u64,
+        side: Side,
+        usage: Usage,
+        now: Time,
+    ) {
+        if usage.memory == 0 && !charge.is_some() {
+            return;
+        }
+        let mut entries = lock(&self.ledger.entries);
+        let slot = charge.slot();
+        let slot = slot
+            .unwrap_or_else(|| entries.holdings.insert(Holding { owner, ..Holding::default() }));
+        charge.0 = NonZeroU32::new(slot as u32 + 1);
+        self.has_many_slots |= slot > KEPT_SLOTS;
+        self.is_pressed |= !entries.condemned.is_empty();
+        let holding = &mut entries.holdings[slot];
+        let debt = &mut holding.sides[side as usize];
+        self.held = self.held - debt.memory + usage.memory;
+        self.has_grown |= usage.memory > debt.memory;
+        debt.update(usage, now);
+        if let Side::Output = side {
+            self.output.used = self.output.used - holding.queued + usage.queued;
+            holding.queued = usage.queued;
+        }
+        let is_empty = holding.memory() == 0;
+        drop(entries);
+        if is_empty { self.release(charge) } else { self.publish() }
+    }
+
+    #[inline]
+    pub(crate) fn release(&mut self, charge: &mut Charge) {
+        let Some(slot) = std::mem::take(charge).slot() else { return };
+        let holding = lock(&self.ledger.entries).holdings.remove(slot);
+        self.held -= holding.memory();
+        self.output.used -= holding.queued;
+        self.publish();
+        holding.condemned.into_iter().for_each(|memory| self.pool.lift_sentence(memory));
+    }
+
+    fn publish(&mut self) {
+        if self.held.abs_diff(self.published) >= self.pool.step {
+            let before = std::mem::replace(&mut self.published, self.held);
+            self.pool.replace(before, self.held);
+            self.is_pressed |= self.held > before && self.pool.excess() > 0;
+        }
+    }
+
+    /// Condemns what the group must shed. Returns this loop's part of that, as owners.
+    pub(crate) fn take_condemned(&mut self, now: Time) -> Vec<u64> {
+        self.is_pressed = false;
+        self.pool.condemn(now, &self.ledger);
+        let mut entries = lock(&self.ledger.entries);
+        let slots = std::mem::take(&mut entries.condemned);
+        let holdings = slots.into_iter().filter_map(|slot| entries.holdings.get(slot));
+        holdings.filter(|it| it.condemned.is_some()).map(|it| it.owner).collect()
+    }
+
+    /// Returns what a condemned socket holds, or spares it if that has fallen to half.
+    pub(crate) fn review(&mut self, charge: &Charge) -> Option<usize> {
+        let holding = &mut lock(&self.ledger.entries).holdings[charge.slot()?];
+        let memory = holding.memory();
+        let Some(spared) = holding.condemned.take_if(|then| memory <= *then / 2) else {
+            return holding.condemned.and(Some(memory));
+        };
+        self.pool.lift_sentence(spared);
+        None
+    }
+
+    #[inline]
+    pub(crate) fn wants_trim(&self) -> bool {
+        self.has_grown && self.held > 0 || self.held == 0 && self.has_many_slots
+    }
+
+    /// Returns the owners of the holdings, which may have more memory than they need.
+    pub(crate) fn trim(&mut self) -> Vec<u64> {
+        self.has_grown = false;
+        let holdings = &mut lock(&self.ledger.entries).holdings;
+        holdings.shrink_to_fit();
+        self.has_many_slots = holdings.capacity() > KEPT_SLOTS;
+        holdings.iter().map(|(_, holding)| holding.owner).collect()
+    }
+}
+
+impl Drop for Account {
+    fn drop(&mut self) {
+        self.pool.replace(self.published, 0);
+    }
+}

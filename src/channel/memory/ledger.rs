@@ -1,0 +1,106 @@
+//! Who holds how much on one loop, and since when.
+
+use slab::Slab;
+
+use crate::event_loop::Time;
+use crate::sync::Mutex;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Side {
+    Input,
+    Output,
+}
+
+/// What one side of a socket holds now.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Usage {
+    /// The capacity of its buffers.
+    pub(crate) memory: usize,
+    /// The bytes in them, for output.
+    pub(crate) queued: usize,
+    /// The bytes that it has received, delivered or sent since it was last charged.
+    pub(crate) moved: usize,
+}
+
+/// Moving this much clears a debt, however large the buffer that it passes through.
+const FULL_PAYMENT: usize = 128 << 10;
+
+/// One side's memory, and the byte-seconds for which it has been held. Bytes that move pay that off,
+/// so a peer that keeps up owes little however long it stays, and one that drips gains nothing.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Debt {
+    pub(super) memory: usize,
+    byte_seconds: f64,
+    as_of: Time,
+}
+
+impl Debt {
+    fn at(self, now: Time) -> f64 {
+        self.byte_seconds + self.memory as f64 * now.since(self.as_of).as_secs_f64()
+    }
+
+    pub(super) fn update(&mut self, usage: Usage, now: Time) {
+        let fraction = |part: usize, whole: usize| (part as f64 / whole.max(1) as f64).min(1.0);
+        let unpaid = 1.0 - fraction(usage.moved, self.memory.min(FULL_PAYMENT));
+        let byte_seconds = self.at(now) * unpaid.min(fraction(usage.memory, self.memory));
+        *self = Debt { memory: usage.memory, byte_seconds, as_of: now };
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Holding {
+    /// The socket's token in its selector.
+    pub(super) owner: u64,
+    pub(super) sides: [Debt; 2],
+    pub(super) queued: usize,
+    /// Its memory when it was condemned, if it is.
+    pub(super) condemned: Option<usize>,
+}
+
+impl Holding {
+    pub(super) fn memory(&self) -> usize {
+        self.sides.iter().map(|side| side.memory).sum()
+    }
+
+    pub(super) fn byte_seconds(&self, now: Time) -> f64 {
+        self.sides.iter().map(|side| side.at(now)).sum()
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Entries {
+    pub(super) holdings: Slab<Holding>,
+    /// Slots whose holdings were condemned, and may have ended since.
+    pub(super) condemned: Vec<usize>,
+}
+
+pub(super) struct Ledger {
+    /// Another loop locks this only to condemn.
+    pub(super) entries: Mutex<Entries>,
+    /// Has the loop shed what is condemned.
+    pub(super) summon: Box<dyn Fn() + Send + Sync>,
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    /// The debt after a minute of holding 1,000 bytes, of which `moved` leave each second.
+    fn after_a_minute(moved: usize) -> f64 {
+        let (mut debt, at) =
+            (Debt::default(), |second| Time::default() + Duration::from_secs(second));
+        (0..=60)
+            .for_each(|second| debt.update(Usage { memory: 1000, queued: 0, moved }, at(second)));
+        debt.at(at(60))
+    }
+
+    #[test]
+    fn progress_pays_a_debt_off_and_a_drip_does_not() {
+        assert_eq!(after_a_minute(0), 60_000.0);
+        assert!(after_a_minute(1) > 58_000.0);
+        assert!(after_a_minute(500) <= 1000.0);
+        assert_eq!(after_a_minute(1000), 0.0);
+    }
+}

@@ -1,0 +1,103 @@
+//! Cutting a channel so that others can go on: for its memory, or for its descriptor.
+
+use std::time::Duration;
+
+use crate::channel::dirty::KEPT_SLOTS;
+use crate::channel::stream::state::Hold;
+use crate::channel::stream::{Conn, Entry};
+use crate::error::Error;
+use crate::event_loop::{Context, Shedding, Throttle, Time};
+use crate::pipeline::{CloseReason, Layers};
+use crate::table::Key;
+use crate::wire::Outbound;
+
+/// How long an accepted channel must have been silent before a newcomer may take its descriptor.
+const SILENCE: Duration = Duration::from_secs(10);
+
+/// The least time between two searches, each of which goes through every channel.
+const SEARCH_INTERVAL: Duration = Duration::from_millis(100);
+
+/// What the last search found and is yet to be taken, with the longest silent last.
+#[derive(Default)]
+pub(crate) struct SilentChannels {
+    found: Vec<Key>,
+    searches: Throttle,
+}
+
+impl<S> Conn<S> {
+    /// One that is owed a reply is waiting for us, and not we for it.
+    fn is_silent(&self, now: Time) -> bool {
+        let state = &self.stream.state;
+        self.stream.permit.is_some()
+            && self.handler.is_some()
+            && state.life.is_live()
+            && !state.inflow.is_held_by(Hold::Job)
+            && !state.inflow.is_held_by(Hold::Reply)
+            && now.since(self.active_at.into()) >= SILENCE
+    }
+}
+
+impl<S> Context<S> {
+    /// Closes the socket of the accepted channel that has been silent for longest, if there is one.
+    pub(crate) fn displace_silent_channel(&mut self) -> bool {
+        let Some(key) = self.next_silent_channel() else { return false };
+        self.count_shedding(Shedding::Descriptor, Error::Displaced);
+        self.cut_channel(key, CloseReason::Failed(Error::Displaced.into()));
+        self.tear_down(key);
+        true
+    }
+
+    fn next_silent_channel(&mut self) -> Option<Key> {
+        // Not the clock: input that has come during a long turn has not been seen yet.
+        let (now, streams) = (self.turn_began(), self.streams());
+        let (table, silent) = (&streams.table, &mut streams.silent);
+        loop {
+            match silent.found.pop() {
+                Some(key) if table.get(key).is_some_and(|it| it.is_silent(now)) => {
+                    return Some(key);
+                }
+                Some(_) => {}
+                None if silent.searches.allows(now, SEARCH_INTERVAL) => {
+                    let found = table.iter().filter(|(_, conn)| conn.is_silent(now));
+                    let mut found: Vec<_> =
+                        found.map(|(key, conn)| (conn.active_at, key)).collect();
+                    found.sort_unstable();
+                    silent.found =
+                        found.into_iter().take(KEPT_SLOTS).rev().map(|it| it.1).collect();
+                }
+                None => return None,
+            }
+        }
+    }
+
+    /// Frees the channel's buffers now, even inside its own callback. Returns whether it was cut.
+    pub(crate) fn shed_channel(&mut self, key: Key, cause: &Error) -> bool {
+        let Some(mut entry) = self.entry(key).filter(|it| it.state().life.is_live()) else {
+            return false;
+        };
+        entry.cut(CloseReason::Failed(cause.clone().into()));
+        entry.drop_output(Layers::drop_queues);
+        entry.conn.stream.input = None;
+        entry.account.release(&mut entry.conn.charge);
+        true
+    }
+
+    /// Gives back what the channel's buffers have beyond its need.
+    pub(crate) fn compact_channel(&mut self, key: Key) {
+        self.entry(key).iter_mut().for_each(Entry::compact);
+    }
+}
+
+impl<S> Entry<'_, S> {
+    fn compact(&mut self) {
+        if let Some(input) = &mut self.conn.stream.input {
+            input.compact();
+            self.charge_input(0);
+        }
+        let layers = self.conn.extras.iter_mut().filter_map(|it| it.portable.layers.as_mut());
+        let queues =
+            layers.flat_map(Layers::queues_mut).chain(self.conn.stream.output.as_deref_mut());
+        queues.for_each(Outbound::compact);
+        self.charge_output(0);
+    }
+}
