@@ -64,7 +64,7 @@ impl<T> Table<T> {
         Key { slot: self.slots.insert((generation, value)) as u32, generation }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get(&self, key: Key) -> Option<&T> {
         match self.slots.get(key.slot as usize) {
             Some((generation, value)) if *generation == key.generation => Some(value),
@@ -72,7 +72,7 @@ impl<T> Table<T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get_mut(&mut self, key: Key) -> Option<&mut T> {
         match self.slots.get_mut(key.slot as usize) {
             Some((generation, value)) if *generation == key.generation => Some(value),

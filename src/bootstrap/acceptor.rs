@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::handover::{Accepted, Destination, Handed, STUCK_AFTER};
 use super::listener::{Accepting, ListenerState, ListeningSocket};
 use crate::channel::Permits;
-use crate::event_loop::{Context, LoopHandle, Next, Throttle, TimerId, WatchId};
+use crate::event_loop::{Context, LoopHandle, Next, Status, Throttle, TimerId, WatchId};
 use crate::sync::{Mutex, Ordering, lock};
 use crate::sys::socket::{self, AcceptError, Socket};
 use crate::sys::{Interest, Trigger};
@@ -40,9 +40,17 @@ struct State {
     rescue: Option<TimerId>,
 }
 
+pub(super) enum Role<B: 'static> {
+    Primary,
+    /// It accepts only while that loop, which has the same socket, is stuck. Otherwise a connection
+    /// just has it look again a little later, so it costs a few turns a second at most.
+    StandbyFor(LoopHandle<B>),
+}
+
 /// Lives for as long as its loop holds it: in the socket's handler, a timer or a message.
 pub(super) struct Acceptor<B: 'static> {
     boss: LoopHandle<B>,
+    role: Role<B>,
     shared: Arc<ListenerState>,
     permits: Arc<Permits>,
     destination: Arc<dyn Destination>,
@@ -56,11 +64,11 @@ pub(super) struct Acceptor<B: 'static> {
 impl<B> Acceptor<B> {
     pub(super) fn start(
         boss: &LoopHandle<B>,
-        socket: ListeningSocket,
+        role: Role<B>,
+        socket: Arc<ListeningSocket>,
         shared: Arc<ListenerState>,
         destination: Arc<dyn Destination>,
     ) -> io::Result<()> {
-        let socket = Arc::new(socket);
         let weak_socket = Arc::downgrade(&socket);
         let (watch, warnings) = (Watch::Waiting(socket), Throttle::default());
         let state = Mutex::new(State {
@@ -74,6 +82,7 @@ impl<B> Acceptor<B> {
         let permits = Permits::new(move || counted.leave());
         let acceptor = Acceptor {
             boss: boss.clone(),
+            role,
             shared,
             permits,
             destination,
@@ -89,7 +98,9 @@ impl<B> Acceptor<B> {
     /// Brings the registration into line with the listener's state.
     fn update(self: Arc<Self>, cx: &mut Context<B>) {
         let mut state = lock(&self.state);
-        let must_close = self.shared.is_closed() || !cx.is_serving();
+        let has_lost_primary =
+            matches!(&self.role, Role::StandbyFor(it) if it.status() >= Status::ShuttingDown);
+        let must_close = self.shared.is_closed() || !cx.is_serving() || has_lost_primary;
         // Only new room cuts a rest short: the failed accept may itself cause a nudge.
         if state.rest.is_some() && self.shared.is_stalled.load(Ordering::SeqCst) && !must_close {
             return;
@@ -133,6 +144,10 @@ impl<B> Acceptor<B> {
     }
 
     fn accept(self: &Arc<Self>, listener: &Socket, cx: &mut Context<B>) -> Next {
+        if matches!(&self.role, Role::StandbyFor(primary) if primary.busy_for() < STUCK_AFTER) {
+            self.update_after(cx, STUCK_AFTER);
+            return Next::Watch(Interest::empty());
+        }
         for _ in (0..ACCEPTS_PER_TURN).take_while(|&n| n == 0 || socket::may_have_caller(listener))
         {
             if !self.destination.has_room() {
@@ -203,13 +218,26 @@ impl<B> Acceptor<B> {
     /// Accepts again after `rest`, or as soon as the stall is ended.
     fn rest(self: &Arc<Self>, cx: &mut Context<B>, rest: Duration) {
         self.shared.is_stalled.store(true, Ordering::SeqCst);
+        self.update_after(cx, rest);
+    }
+
+    fn update_after(self: &Arc<Self>, cx: &mut Context<B>, delay: Duration) {
         let (acceptor, mut state) = (Arc::clone(self), lock(&self.state));
-        let timer = cx.schedule(rest, move |cx, _| {
+        let timer = cx.schedule(delay, move |cx, _| {
             lock(&acceptor.state).rest = None;
             acceptor.update(cx);
         });
         if let Some(earlier) = state.rest.replace(timer) {
             cx.cancel_timer(earlier);
+        }
+    }
+}
+
+impl<B> Drop for Acceptor<B> {
+    /// A standby ends with its primary.
+    fn drop(&mut self) {
+        if let Role::Primary = self.role {
+            self.shared.nudge();
         }
     }
 }

@@ -61,7 +61,7 @@ impl ListenerState {
         lock(&self.acceptors).iter().filter_map(|(_, acceptor)| acceptor.upgrade()).collect()
     }
 
-    fn nudge(&self) {
+    pub(super) fn nudge(&self) {
         self.acceptors().into_iter().for_each(Accepting::nudge);
     }
 

@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::{fmt, io};
 
-use super::acceptor::Acceptor;
+use super::acceptor::{Acceptor, Role};
 use super::handover::{Destination, Handover, Recipe};
 use super::listener::{ListenerState, ListeningSocket};
 use super::{Listener, Workers};
@@ -17,7 +17,7 @@ use crate::sys::socket::{self, Socket, Type};
 use crate::wire::{Address, Family, SocketFile};
 
 /// Starts an acceptor on a loop whose state type is its own affair.
-type StartBoss = dyn Fn(ListeningSocket, Arc<ListenerState>, Arc<dyn Destination>) -> io::Result<()>
+type StartBoss = dyn Fn(Arc<ListeningSocket>, Arc<ListenerState>, Arc<dyn Destination>) -> io::Result<()>
     + Send
     + Sync;
 
@@ -87,7 +87,7 @@ impl<S> Server<S> {
     {
         let boss = boss.into();
         self.shape = Shape::Boss(Arc::new(move |socket, shared, destination| {
-            Acceptor::start(boss.any(), socket, shared, destination)
+            Acceptor::start(boss.any(), Role::Primary, socket, shared, destination)
         }));
         self
     }
@@ -132,7 +132,7 @@ impl<S> Server<S> {
     /// that gets the channel, and returns its codec and handler.
     ///
     /// The promise has resolved on return, so any thread can `wait` on it, except when a loop binds a
-    /// host name: that is looked up on the offload pool. Of a name's addresses, the first that works
+    /// host name: that is looked up on another thread. Of a name's addresses, the first that works
     /// is used. A Unix socket file that nobody answers at is replaced.
     pub fn bind<H: Handler<S>>(
         &self,
@@ -261,17 +261,28 @@ impl<S> Server<S> {
             Arc::new(Handover::new(workers, Arc::clone(&recipe), Arc::clone(&shared)))
         };
         let sockets: Vec<_> =
-            sockets.into_iter().map(|s| ListeningSocket::new(s, &shared)).collect();
+            sockets.into_iter().map(|s| Arc::new(ListeningSocket::new(s, &shared))).collect();
         let is_per_loop = sockets.len() > 1;
         let started =
             sockets.into_iter().zip(self.workers.all()).try_for_each(|(socket, worker)| {
                 let (shared, all) = (Arc::clone(&shared), self.workers.clone());
                 match &self.shape {
-                    _ if is_per_loop => {
-                        Acceptor::start(worker, socket, shared, destination(worker.into()))
-                    }
+                    _ if is_per_loop => Acceptor::start(
+                        worker,
+                        Role::Primary,
+                        socket,
+                        shared,
+                        destination(worker.into()),
+                    ),
                     Shape::Boss(start) => start(socket, shared, destination(all)),
-                    _ => Acceptor::start(worker, socket, shared, destination(all)),
+                    _ => {
+                        let roles = [Role::Primary, Role::StandbyFor(worker.clone())];
+                        let destination = destination(all);
+                        self.workers.all().iter().zip(roles).try_for_each(|(each, role)| {
+                            let (socket, shared) = (Arc::clone(&socket), Arc::clone(&shared));
+                            Acceptor::start(each, role, socket, shared, Arc::clone(&destination))
+                        })
+                    }
                 }
             });
         started.inspect_err(|_| shared.close())?;

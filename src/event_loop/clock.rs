@@ -18,7 +18,7 @@ impl Time {
     }
 }
 
-/// A [`Time`] in half the space, rounded up to an eighth of a second. It saturates after 18 years.
+/// A [`Time`] in half the space, rounded up to an eighth of a second. It wraps after 18 years.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct CoarseTime(u32);
 
@@ -27,7 +27,7 @@ const COARSE_BITS: u32 = 27;
 impl From<Time> for CoarseTime {
     #[inline]
     fn from(time: Time) -> CoarseTime {
-        CoarseTime(u32::try_from((time.0 >> COARSE_BITS) + 1).unwrap_or(u32::MAX))
+        CoarseTime(((time.0 >> COARSE_BITS) + 1) as u32)
     }
 }
 

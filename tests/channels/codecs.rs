@@ -233,3 +233,11 @@ fn a_users_codec_can_end_a_frame_at_the_end_of_input_and_build_it_in_scratch() {
     assert_eq!(log.events(), [Open, message("cba"), End, Closed(Finished)]);
     assert_eq!(test.output(id), b"cba");
 }
+
+#[test]
+fn a_reset_does_not_pass_for_the_end_of_such_a_frame() {
+    let (mut test, id, log) = simulate(defaults(), Reversed, echo);
+    test.feed(id, b"ab");
+    test.reset(id);
+    assert_eq!(log.events(), [Open, Closed(Io(io::ErrorKind::ConnectionReset))]);
+}

@@ -24,6 +24,20 @@ fn a_stuck_loop_is_passed_over_and_what_waited_for_it_is_served() {
 }
 
 #[test]
+fn a_stuck_loop_that_accepts_has_a_standby_which_ends_with_it() {
+    let group = group_of(3);
+    let (listener, _) = serve(Server::new(&group), echo);
+    assert_echoes(connect(address_of(&listener)), b"before");
+    let stalled = stall(&group[0]);
+    (0..30).for_each(|_| assert_echoes(connect(address_of(&listener)), b"meanwhile"));
+    drop(stalled);
+    resolve(group[0].shutdown_now()).unwrap();
+    wait_until("the listener has closed", || {
+        std::net::TcpStream::connect(address_of(&listener)).is_err()
+    });
+}
+
+#[test]
 fn with_every_worker_stuck_clients_wait_in_the_backlog() {
     let (boss, workers) = (group_of(1), group_of(1));
     let (listener, _) = serve(Server::new(&workers).boss(&boss), echo);

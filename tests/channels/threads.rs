@@ -294,3 +294,14 @@ fn a_stream_of_events_from_tasks_cannot_put_a_move_off() {
     test.feed(id, b"go");
     assert_eq!(test.state().1, Some(1));
 }
+
+#[test]
+fn tasks_for_a_stuck_loop_are_refused_at_a_million() {
+    let (mut test, id, _) = simulate(defaults(), netloop::codec::Raw, passive);
+    let group = group_of(1);
+    let _stalled = stall(&group[0]);
+    let accepted = act(&mut test, id, |ch| {
+        (0..2 << 20).take_while(|_| ch.execute_on(&group[0], |_, _| ()).is_ok()).count()
+    });
+    assert!((500_000..=1 << 20).contains(&accepted), "{accepted}");
+}

@@ -58,6 +58,7 @@ impl SendQueue {
         }
     }
 
+    #[inline]
     pub(super) fn is_empty(&self) -> bool {
         self.datagrams.is_empty() && self.parked.memory() == 0
     }
@@ -67,6 +68,7 @@ impl SendQueue {
     }
 
     /// Empty datagrams take memory too.
+    #[inline]
     pub(super) fn memory(&self) -> usize {
         self.bytes.len() - self.start
             + self.datagrams.len() * size_of::<Queued>()
@@ -90,6 +92,7 @@ impl SendQueue {
         self.datagrams.shrink_to_fit();
     }
 
+    #[inline]
     pub(super) fn push(&mut self, data: &[u8], to: Option<DatagramPeer>) {
         if self.start > self.bytes.len() / 2 {
             self.bytes.drain(..std::mem::take(&mut self.start));

@@ -77,9 +77,12 @@ impl Account {
     /// The output budget as it would be if the socket had `queued` bytes.
     #[inline]
     pub(crate) fn output_with(&self, charge: &Charge, queued: usize) -> OutputBudget {
-        let charged =
-            charge.slot().map_or(0, |slot| lock(&self.ledger.entries).holdings[slot].queued);
+        let charged = charge.slot().map_or(0, |slot| self.queued_by(slot));
         OutputBudget { used: self.output.used - charged + queued, ..self.output }
+    }
+
+    fn queued_by(&self, slot: usize) -> usize {
+        lock(&self.ledger.entries).holdings[slot].queued
     }
 
     pub(crate) fn mailbox_share(&self) -> MailboxShare {

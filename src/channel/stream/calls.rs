@@ -56,8 +56,10 @@ impl<S> Context<S> {
         &mut self,
         id: ChannelId<M>,
     ) -> io::Result<Channel<'_, M, S>> {
-        let key = self.live_key(id)?;
-        self.channel_by_key(key)
+        self.check_owner(id.owner)?;
+        let entry = self.entry(id.key).filter(|it| it.state().life.is_live());
+        let encode = entry.ok_or(Error::Closed)?.conn.pipeline.encode()?;
+        Ok(Channel::new(self, id.key, encode))
     }
 
     #[inline]
@@ -65,11 +67,8 @@ impl<S> Context<S> {
         &mut self,
         key: Key,
     ) -> io::Result<Channel<'_, M, S>> {
-        let encoder = self.entry(key).ok_or(Error::Closed)?.conn.pipeline.encoder;
-        match encoder().downcast_ref() {
-            Some(&encode) => Ok(Channel::new(self, key, encode)),
-            None => Err(invalid("the channel has been upgraded to another message type")),
-        }
+        let encode = self.entry(key).ok_or(Error::Closed)?.conn.pipeline.encode()?;
+        Ok(Channel::new(self, key, encode))
     }
 
     #[inline]

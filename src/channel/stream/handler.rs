@@ -213,6 +213,12 @@ impl AnyPipeline {
         AnyPipeline { value: AnyBox::new(pipeline), encoder }
     }
 
+    #[inline]
+    pub(super) fn encode<M: ?Sized + 'static>(&self) -> io::Result<Encode<M>> {
+        let upgraded = || invalid("the channel has been upgraded to another message type");
+        (self.encoder)().downcast_ref().copied().ok_or_else(upgraded)
+    }
+
     /// Equal to [`message_type`] of its outbound message.
     pub(super) fn message_type(&self) -> TypeId {
         (self.encoder)().type_id()

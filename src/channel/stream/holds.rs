@@ -14,6 +14,9 @@ use crate::table::Key;
 /// Messages that may wait at another loop before a channel that sends more is held.
 const UNHELD_MESSAGES: usize = 1024;
 
+/// Channels come and go, and each leaves a task behind, so holding them is not bound enough.
+const MOST_MESSAGES: usize = 1 << 20;
+
 #[derive(Default)]
 pub(super) struct UserHolds {
     names: Vec<&'static str>,
@@ -165,21 +168,26 @@ impl<M: ?Sized, S> Channel<'_, M, S> {
         Ok(())
     }
 
-    /// Queues `task` on a loop, this one or another, on this channel's account. It is never refused
-    /// for lack of room: if that loop is far behind, the channel stops reading until it has caught
-    /// up. Tasks sent this way from one loop to another keep their order.
+    /// Queues `task` on a loop, this one or another, on this channel's account. A full task queue does
+    /// not refuse it: if that loop is far behind, the channel stops reading until it has caught up.
+    /// Tasks sent this way from one loop to another keep their order.
     ///
     /// # Errors
     ///
-    /// Hands the task back if that loop has shut down, or its thread cannot start.
+    /// Hands the task back if that loop has shut down, cannot start its thread, or is a million such
+    /// tasks behind.
     #[track_caller]
     pub fn execute_on<T>(
         &mut self,
         target: &LoopHandle<T>,
         task: impl FnOnce(&mut Context<T>, &mut T) + Send + 'static,
     ) -> Result<(), Rejected<Task<T>>> {
+        let waiting = target.posted();
+        if waiting >= MOST_MESSAGES {
+            return Err(Rejected::new(Error::QueueFull, Task::new(task)));
+        }
         target.post(task)?;
-        if target.posted() > UNHELD_MESSAGES {
+        if waiting >= UNHELD_MESSAGES {
             self.cx.count_loop_behind(self.key, true);
             let caught_up = CaughtUp { home: self.cx.loop_handle().clone(), key: self.key };
             _ = target.post(move |_, _| drop(caught_up));

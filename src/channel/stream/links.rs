@@ -1,5 +1,6 @@
 //! Links: a source stops delivering while a sink that it writes to is unwritable.
 
+use std::collections::BTreeMap;
 use std::io;
 
 use super::calls::ChannelId;
@@ -7,18 +8,26 @@ use super::state::Hold;
 use crate::event_loop::Context;
 use crate::table::Key;
 
+#[derive(Default)]
+struct Sources {
+    /// How often each is linked.
+    counts: BTreeMap<Key, u32>,
+    /// At this many, those that have closed are weeded out.
+    next_sweep: usize,
+}
+
 /// A channel's part in links, as a sink and as a source.
 #[derive(Default)]
 pub(super) struct Links {
-    sources: Vec<Key>,
+    sources: Sources,
     /// Whether it has a hold on each of those, and on the channel that relays to it.
     is_holding: bool,
     full_sinks: u32,
 }
 
 impl Links {
-    pub(super) fn sources(&self) -> &[Key] {
-        &self.sources
+    pub(super) fn sources(&self) -> impl Iterator<Item = &Key> {
+        self.sources.counts.keys()
     }
 
     pub(super) fn is_holding(&self) -> bool {
@@ -46,15 +55,16 @@ impl<S> Context<S> {
         sink: ChannelId<B>,
     ) -> io::Result<()> {
         let (source, sink) = (self.live_key(source)?, self.live_key(sink)?);
+        let mut is_new = false;
         let is_holding = self.edit_sources(sink, |cx, sources| {
-            if sources.len() == sources.capacity() {
-                // A long-lived sink must not collect the keys of sources that have closed.
-                sources.retain(|&source| cx.entry(source).is_some());
-                sources.reserve(sources.len());
+            if sources.counts.len() >= sources.next_sweep {
+                sources.counts.retain(|&source, _| cx.entry(source).is_some());
+                sources.next_sweep = 2 * sources.counts.len();
             }
-            sources.push(source);
+            let count = sources.counts.entry(source).or_default();
+            (is_new, *count) = (*count == 0, count.saturating_add(1));
         });
-        if is_holding {
+        if is_holding && is_new {
             self.count_full_sink(source, true);
         }
         self.update_sources(sink);
@@ -71,19 +81,19 @@ impl<S> Context<S> {
         let (Ok(source), Ok(sink)) = (self.live_key(source), self.live_key(sink)) else {
             return false;
         };
-        let mut removed = None;
+        let mut count = None;
         let is_holding = self.edit_sources(sink, |_, sources| {
-            removed =
-                sources.iter().rposition(|&it| it == source).map(|at| sources.swap_remove(at));
+            count = sources.counts.remove(&source);
+            sources.counts.extend(count.filter(|&it| it > 1).map(|it| (source, it - 1)));
         });
-        if is_holding && removed.is_some() {
+        if is_holding && count == Some(1) {
             self.count_full_sink(source, false);
         }
-        removed.is_some()
+        count.is_some()
     }
 
     /// Lends `edit` the sink's sources. Returns whether the sink is holding them.
-    fn edit_sources(&mut self, sink: Key, edit: impl FnOnce(&mut Self, &mut Vec<Key>)) -> bool {
+    fn edit_sources(&mut self, sink: Key, edit: impl FnOnce(&mut Self, &mut Sources)) -> bool {
         let Some(entry) = self.entry(sink) else { return false };
         let mut sources = std::mem::take(&mut entry.conn.extras().links.sources);
         edit(self, &mut sources);
@@ -123,7 +133,7 @@ impl<S> Context<S> {
             partner.set_hold(Hold::Relay, must_hold);
         }
         self.edit_sources(sink, |cx, sources| {
-            sources.retain(|&source| cx.count_full_sink(source, must_hold));
+            sources.counts.retain(|&source, _| cx.count_full_sink(source, must_hold));
         });
     }
 }

@@ -223,6 +223,7 @@ impl<S> Streams<S> {
             || common.inbound.wants_trim()
             || common.dirty.wants_trim()
             || common.notices.capacity() > 2 * KEPT_SLOTS
+            || common.marks.capacity() > 2 * KEPT_SLOTS
             || common.scratch.as_ref().is_some_and(|scratch| scratch.wants_trim())
             || common.splice_pipe.is_some()
             || self.table.wants_shrink()
@@ -234,6 +235,7 @@ impl<S> Streams<S> {
         common.inbound.trim();
         common.dirty.trim();
         common.notices.shrink_to(KEPT_SLOTS);
+        common.marks.shrink_to(KEPT_SLOTS);
         (common.scratch, common.splice_pipe) = (None, None);
         self.table.shrink();
     }
@@ -372,7 +374,6 @@ impl<S> Entry<'_, S> {
     }
 
     /// `moved` is how many bytes have been received or delivered since it was last charged.
-    #[inline]
     fn charge_input(&mut self, moved: usize) {
         let own = self.conn.stream.input.as_deref().map_or(0, Reusable::footprint);
         let memory = own + self.conn.layers().map_or(0, Layers::input_memory);
@@ -385,7 +386,7 @@ impl<S> Entry<'_, S> {
         self.charge(Side::Output, Usage { memory, queued, moved: sent });
     }
 
-    #[inline]
+    #[inline(always)]
     fn charge(&mut self, side: Side, usage: Usage) {
         if usage.memory > 0 || self.conn.charge.is_some() {
             let owner = self.key.token(STREAM_TAG);
@@ -417,7 +418,7 @@ impl<S> Entry<'_, S> {
 }
 
 impl<S> Context<S> {
-    #[inline]
+    #[inline(always)]
     fn streams(&mut self) -> &mut Streams<S> {
         &mut self.channels().streams
     }

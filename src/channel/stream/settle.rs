@@ -59,7 +59,7 @@ impl<S> Context<S> {
     }
 
     /// Only sends. All else waits for the turn's end, so that load changes no channel's behaviour.
-    #[inline]
+    #[inline(always)]
     fn flush_in_a_long_turn(&mut self) {
         let common = &mut self.streams().common;
         let unflushed = common.flushed..common.dirty.len();

@@ -41,12 +41,11 @@ impl<S> Context<S> {
         if !*is_drained && let Some(mut entry) = self.entry(key) {
             entry.renew_registration_later();
         }
-        self.shed_if_pressed();
     }
 }
 
 impl<S> Reader<'_, S> {
-    #[inline]
+    #[inline(always)]
     fn entry(&mut self) -> Entry<'_, S> {
         self.cx.entry(self.key).expect("a channel is not removed while its handler is lifted")
     }
@@ -54,10 +53,13 @@ impl<S> Reader<'_, S> {
     #[inline(always)]
     fn run(&mut self, is_readable: bool) -> io::Result<()> {
         let delivered = self.deliver(is_readable);
-        let entry = self.entry();
+        let (had_message, entry) = (self.had_message, self.entry());
         let has_ended = entry.state().inflow.stage() != InputStage::Open;
         // The next part of an unfinished frame is in no hurry.
-        let is_mid_frame = entry.has_input() && !self.had_message;
+        let is_mid_frame = entry.has_input() && !had_message;
+        if entry.account.is_pressed() {
+            self.cx.shed();
+        }
         self.cx.skip_next_spin(is_mid_frame);
         delivered.and(self.complete_batch())?;
         if has_ended { self.end_input() } else { Ok(()) }
@@ -271,7 +273,9 @@ impl<S> Entry<'_, S> {
     #[inline]
     fn keep(&mut self, buffer: Box<Inbound>, stopped: Stopped, moved: usize) -> io::Result<()> {
         self.conn.stream.input = self.common.inbound.keep_remainder(buffer);
-        self.charge_input(moved);
+        if self.has_input() || self.conn.extras.is_some() || self.conn.charge.is_some() {
+            self.charge_input(moved);
+        }
         if stopped == Stopped::Held {
             return self.keep_undecoded();
         }
