@@ -169,7 +169,7 @@ impl<B> Acceptor<B> {
                     // A chooser is user code, and must not cost the listener its life.
                     let take =
                         |cx: &mut Context<B>| Arc::clone(&self.destination).take(cx, accepted);
-                    if let Ok(Handed::ToABusyLoop) = cx.guard("a chooser", take) {
+                    if let Ok(Handed::ToALane) = cx.guard("a chooser", take) {
                         self.rescue_later(cx);
                     }
                 }
@@ -195,7 +195,7 @@ impl<B> Acceptor<B> {
             cx.schedule(STUCK_AFTER, move |cx, _| {
                 let Some(acceptor) = acceptor.upgrade() else { return };
                 lock(&acceptor.state).rescue = None;
-                if Arc::clone(&acceptor.destination).rescue() == Handed::ToABusyLoop {
+                if Arc::clone(&acceptor.destination).rescue() == Handed::ToALane {
                     acceptor.rescue_later(cx);
                 }
             })

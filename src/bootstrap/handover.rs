@@ -27,9 +27,6 @@ const LANE_LENGTH: usize = 64;
 /// Any sooner, and a loop that is only slow would lose the connections that its chooser gave it.
 pub(super) const STUCK_AFTER: Duration = Duration::from_millis(500);
 
-/// A connection for a loop that has been in its turn for this long is looked after.
-const BUSY_AFTER: Duration = Duration::from_millis(1);
-
 pub(super) struct Accepted {
     pub(super) socket: Socket,
     pub(super) peer: Address,
@@ -39,8 +36,8 @@ pub(super) struct Accepted {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Handed {
     Over,
-    /// That may turn out to be stuck, so `rescue` must be called later.
-    ToABusyLoop,
+    /// Its loop may turn out to be stuck, so `rescue` must be called later.
+    ToALane,
 }
 
 /// Where accepted connections go. The boss does not know the workers' state type.
@@ -176,10 +173,9 @@ where
         }
         // A single worker may have any index in its group.
         let lane = chosen.index() % self.lanes.len();
-        let is_busy = chosen.busy_for() >= BUSY_AFTER || lock(&self.lanes[lane]).asked_at.is_some();
         let stand_in = if self.is_stuck(lane) { self.stand_in_for(lane) } else { None };
         self.push(stand_in.unwrap_or(lane), accepted);
-        if is_busy && self.lanes.len() > 1 { Handed::ToABusyLoop } else { Handed::Over }
+        if self.lanes.len() > 1 { Handed::ToALane } else { Handed::Over }
     }
 
     fn rescue(self: Arc<Self>) -> Handed {
@@ -192,7 +188,7 @@ where
                 self.push(lane, accepted);
             }
         }
-        if self.waiting.load(SeqCst) > 0 { Handed::ToABusyLoop } else { Handed::Over }
+        if self.waiting.load(SeqCst) > 0 { Handed::ToALane } else { Handed::Over }
     }
 
     fn free_a_descriptor(&self) {

@@ -491,6 +491,9 @@ fn a_unix_peer_that_never_reads_holds_no_other_up_and_loses_its_place_at_the_cap
     });
     rig.events(0);
     while rig.socket().send_to(&[0; 100], &paths[1].0).is_ok() {}
+    let began = std::time::Instant::now();
+    rig.turn_until(|_| began.elapsed() > ms(400));
+    while rig.socket().send_to(&[0; 100], &paths[1].0).is_ok() {}
     // More than its queue holds, so that it is parked too.
     (0..1000_u16).for_each(|n| rig.socket().send_to(&n.to_be_bytes(), &paths[2].0).unwrap());
     let (mut buffer, mut next) = ([0; 9], 0_u16);
@@ -528,4 +531,35 @@ fn the_kernels_queue_of_errors_gives_one_error_and_then_quiet() {
     rig.socket().send_to(b"anyone?", closed).unwrap();
     assert_eq!(rig.events(1), [Fault(Io(ErrorKind::ConnectionRefused))]);
     assert_sleeps(&mut rig.event_loop);
+}
+
+#[test]
+fn a_slow_unix_reader_keeps_what_was_accepted_for_it() {
+    let paths = [(); 3].map(|()| TempPath::new());
+    let mut rig = Rig::bind(&paths[0].0, DatagramOptions::new().max_output(200_000), IGNORE);
+    let [slow, _other] = [1, 2].map(|index| UnixDatagram::bind(&paths[index].0).unwrap());
+    slow.set_nonblocking(true).unwrap();
+    let mut left =
+        (0..).take_while(|_| rig.socket().send_to(&[0; 1000], &paths[1].0).is_ok()).count();
+    assert!((0..3).any(|_| rig.socket().send_to(&[0; 2000], &paths[2].0).is_err()));
+    rig.turn_until(|_| {
+        left -= std::iter::from_fn(|| slow.recv(&mut [0]).ok()).count();
+        left == 0
+    });
+    assert_eq!(rig.log.all(), []);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_burst_for_a_deaf_unix_peer_does_not_leave_others_waiting_for_writability() {
+    let paths = [(); 3].map(|()| TempPath::new());
+    let mut rig = Rig::bind(&paths[0].0, DatagramOptions::new(), IGNORE);
+    let [_deaf, honest] = [1, 2].map(|index| UnixDatagram::bind(&paths[index].0).unwrap());
+    honest.set_nonblocking(true).unwrap();
+    SockRef::from(&rig.socket().fd()).set_send_buffer_size(212_992).unwrap();
+    (0..8).for_each(|_| rig.socket().send_to(&[0; 16_000], &paths[1].0).unwrap());
+    (0..1100).for_each(|_| rig.socket().send_to(&[0], &paths[1].0).unwrap());
+    rig.socket().send_to(b"x", &paths[2].0).unwrap();
+    poll_turns(&mut rig.event_loop, 10);
+    assert_eq!(honest.recv(&mut [0]).unwrap(), 1);
 }

@@ -15,8 +15,7 @@ fn a_stuck_loop_is_passed_over_and_what_waited_for_it_is_served() {
     let group = group_of(3);
     let address = serve_echo(Server::new(&group));
     let _stalled = stall(&group[2]);
-    std::thread::sleep(ms(5));
-    let clients: Vec<_> = (0..30).map(|_| connect(address)).collect();
+    let clients: Vec<_> = (0..3).map(|_| connect(address)).collect();
     clients.iter().for_each(|client| assert_echoes(client, b"first"));
     (0..300).for_each(|_| assert_echoes(connect(address), b"later"));
     let stuck = group[2].snapshot();

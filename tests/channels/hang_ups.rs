@@ -1,9 +1,13 @@
 //! A peer that leaves: the handler hears at once, and what the peer had sent is still delivered.
 
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
+#[cfg(target_os = "linux")]
+use std::io::Write;
 
+use netloop::HangUp;
 use netloop::codec::{Lines, Raw};
-use netloop::{Channel, EventLoop, HangUp};
+#[cfg(target_os = "linux")]
+use netloop::{Channel, EventLoop};
 
 use crate::probe::*;
 

@@ -155,6 +155,86 @@ fn handles_of_a_stuck_loop_are_refused_at_half_the_budget_and_lose_nothing() {
 }
 
 #[test]
+fn one_large_message_does_not_make_a_handle_refuse_small_ones() {
+    struct Owned;
+    impl netloop::Codec for Owned {
+        type In<'a> = ();
+        type Out = Vec<u8>;
+        fn decode(&mut self, _: &mut netloop::Input<'_>) -> std::io::Result<Option<()>> {
+            Ok(None)
+        }
+        fn encode(
+            &mut self,
+            bytes: &Vec<u8>,
+            output: &mut netloop::Output<'_>,
+        ) -> std::io::Result<()> {
+            output.write_all(bytes)
+        }
+    }
+    impl netloop::Handler for Owned {
+        type Codec = Owned;
+        fn on_read(
+            &mut self,
+            _: &mut netloop::Channel<Vec<u8>>,
+            _: &mut (),
+            (): (),
+        ) -> std::io::Result<()> {
+            Ok(())
+        }
+    }
+    let (group, (ours, peer)) = (group(), tcp_pair());
+    let handle = resolve(Client::new(&group[0]).register(ours, || (Owned, Owned))).unwrap();
+    handle.write(vec![0; 4 * MIB]).unwrap();
+    read_exactly(&peer, 4 * MIB);
+    let _stalled = stall(&group[0]);
+    assert!((0..200).all(|_| handle.write(vec![0; 10]).is_ok()));
+}
+
+#[test]
+fn what_a_layer_holds_is_charged_and_released_even_if_on_close_panics() {
+    struct Hoard;
+    impl netloop::Layer for Hoard {
+        fn decode(
+            &mut self,
+            _: &[u8],
+            _: &mut Vec<u8>,
+            _: &mut netloop::Output<'_>,
+        ) -> std::io::Result<()> {
+            Ok(())
+        }
+        fn encode(&mut self, plain: &[u8], wire: &mut netloop::Output<'_>) -> std::io::Result<()> {
+            wire.write_all(plain)
+        }
+        fn input_memory(&self) -> usize {
+            MIB
+        }
+    }
+    impl netloop::Handler for Hoard {
+        type Codec = Raw;
+        fn on_read(
+            &mut self,
+            _: &mut netloop::Channel,
+            _: &mut (),
+            _: &[u8],
+        ) -> std::io::Result<()> {
+            Ok(())
+        }
+        fn on_close(&mut self, _: &mut netloop::Channel, _: &mut (), _: netloop::CloseReason) {
+            panic!("boom");
+        }
+    }
+    let (group, (ours, mut peer)) = (group(), tcp_pair());
+    let client = Client::new(&group[0]).options(defaults().layer(|| Ok(Hoard)));
+    resolve(client.register(ours, || (Raw, Hoard))).unwrap();
+    peer.write_all(b"x").unwrap();
+    wait_until("it is charged", || held(&group) == MIB);
+    reset(peer);
+    wait_until("it is released", || group[0].snapshot().panics == 1 && held(&group) == 0);
+    assert_goes_quiet(&group[0]);
+    assert_eq!(held(&group), 0);
+}
+
+#[test]
 fn a_budget_of_nothing_is_refused() {
     let error =
         netloop::EventLoop::with_options((), LoopOptions::new().memory_budget(0)).unwrap_err();

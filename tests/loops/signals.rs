@@ -75,7 +75,8 @@ fn sigterm_and_sigint_drain_the_group() {
     in_own_process(|| {
         for signal in [SIGTERM, SIGINT] {
             let group = group_of(2);
-            group.shutdown_on_signals(PATIENCE).unwrap();
+            // Asking twice must not make one signal count as two.
+            (0..2).for_each(|_| group.shutdown_on_signals(PATIENCE).unwrap());
             let mut client = connect(serve_echo(Server::new(&group)));
             assert_echoes(&client, b"hello");
             raise(signal).unwrap();

@@ -156,8 +156,9 @@ impl<S> Endpoint<S> {
             return None;
         }
         let delay = self.flush_queue(now);
-        if self.retry.is_some() {
-            return delay;
+        // The pending timer stands for the parked ones, unless a new one is about to replace it.
+        if self.retry.is_some() && delay.is_none() {
+            return None;
         }
         self.queue.retry_parked(&self.socket, now).into_iter().chain(delay).min()
     }
@@ -168,7 +169,8 @@ impl<S> Endpoint<S> {
         }
         let before = self.queue.len();
         let progress = self.queue.flush(&self.socket);
-        if progress == Progress::Done || self.queue.len() < before {
+        let has_advanced = self.queue.len() < before;
+        if progress == Progress::Done || has_advanced {
             self.stuck_since = None;
         }
         self.awaits = match (progress, self.stuck_since) {
@@ -180,6 +182,10 @@ impl<S> Endpoint<S> {
             self.queue.abandon_first_peer();
             (self.stuck_since, self.awaits) = (None, Awaits::Timer);
         }
-        Some(if self.awaits == Awaits::Timer { RETRY_DELAY } else { LONGEST_HOLD_UP })
+        Some(match self.awaits {
+            Awaits::Timer if has_advanced => Duration::ZERO,
+            Awaits::Timer => RETRY_DELAY,
+            _ => LONGEST_HOLD_UP,
+        })
     }
 }

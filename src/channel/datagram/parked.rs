@@ -15,6 +15,9 @@ use crate::sys::socket::{self, Socket};
 /// How long a datagram that the kernel will not take is kept.
 pub(super) const LONGEST_HOLD_UP: Duration = Duration::from_secs(5);
 
+/// A peer that has taken nothing for this long may lose its backlog when another needs the room.
+const DEAF_AFTER: Duration = Duration::from_millis(250);
+
 /// What a datagram counts for, beside its bytes.
 const OVERHEAD: usize = 64;
 
@@ -30,6 +33,7 @@ struct Backlog {
 pub(super) struct Parked {
     peers: HashMap<DatagramPeer, Backlog>,
     memory: usize,
+    last_retry: Time,
 }
 
 pub(super) fn has_no_room(error: &io::Error) -> bool {
@@ -59,9 +63,18 @@ impl Parked {
         self.memory += data.len() + OVERHEAD;
     }
 
-    /// Drops the largest backlog, and returns whose it was, with an error.
+    /// Drops the largest backlog of a peer that is not reading, and returns whose it was, with an error.
     pub(super) fn drop_largest(&mut self) -> Option<(DatagramPeer, io::Error)> {
-        let peer = self.peers.iter().max_by_key(|(_, it)| it.memory)?.0.clone();
+        let is_deaf = |it: &Backlog| {
+            it.stuck_since.is_some_and(|since| self.last_retry.since(since) >= DEAF_AFTER)
+        };
+        let peer = self
+            .peers
+            .iter()
+            .filter(|(_, it)| is_deaf(it))
+            .max_by_key(|(_, it)| it.memory)?
+            .0
+            .clone();
         let backlog = self.peers.remove(&peer)?;
         self.memory -= backlog.memory;
         Some((peer, abandoned(backlog.datagrams.len())))
@@ -76,6 +89,7 @@ impl Parked {
         mut lose: impl FnMut(&DatagramPeer, io::Error),
     ) -> Option<Duration> {
         let before = self.memory;
+        self.last_retry = now;
         self.peers.retain(|peer, backlog| {
             self.memory -= backlog.memory;
             backlog.send(socket, peer, &mut lose);

@@ -197,7 +197,6 @@ impl SendQueue {
             let raw = to.map(|to| to.address.to_raw()).transpose();
             let result = raw
                 .and_then(|raw| datagram::send(socket, data, raw.as_ref(), source, segment_bytes));
-            let is_for_unix = || to.is_some_and(|to| to.address.socket_addr().is_none());
             match (result, std::mem::replace(&mut attempt, Attempt::First)) {
                 (Ok(()), earlier) => {
                     match earlier {
@@ -207,7 +206,7 @@ impl SendQueue {
                     }
                     self.pop(count);
                 }
-                (Err(error), _) if has_no_room(&error) && is_for_unix() => self.park_first(),
+                (Err(error), _) if has_no_room(&error) && is_unix(to) => self.park_first(),
                 (Err(error), _) if socket::is_out_of_buffers(&error) => return Progress::Starved,
                 (Err(error), _) if has_no_room(&error) => return Progress::Blocked,
                 (Err(error), Attempt::First) => attempt = Attempt::Second(error),
@@ -226,7 +225,12 @@ impl SendQueue {
                 }
             }
         }
-        if self.datagrams.is_empty() { Progress::Done } else { Progress::Blocked }
+        match self.datagrams.front() {
+            None => Progress::Done,
+            // A Unix socket does not poll as writable while any peer has much unread.
+            Some(first) if is_unix(first.to.as_ref()) => Progress::Starved,
+            Some(_) => Progress::Blocked,
+        }
     }
 }
 
@@ -238,6 +242,10 @@ enum Attempt {
     Second(io::Error),
     /// A bad address fails as a route that cannot segment does. Only a plain send tells them apart.
     Unsegmented,
+}
+
+fn is_unix(to: Option<&DatagramPeer>) -> bool {
+    to.is_some_and(|to| to.address.socket_addr().is_none())
 }
 
 fn describe_send(to: Option<&DatagramPeer>, error: io::Error) -> io::Error {

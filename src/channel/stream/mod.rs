@@ -39,6 +39,7 @@ use self::settle::Registration;
 use self::state::{Buffers, Deadlines, Hold, Origin, State};
 use super::dirty::{DirtyList, DirtyMark, KEPT_SLOTS};
 use super::memory::{Account, Charge, Side, Usage};
+use super::phase::Phase;
 use super::{Channels, STREAM_TAG};
 use crate::error::Error;
 use crate::event_loop::{Clock, CoarseTime, Context, Time, TimerId};
@@ -388,7 +389,10 @@ impl<S> Entry<'_, S> {
 
     #[inline(always)]
     fn charge(&mut self, side: Side, usage: Usage) {
-        if usage.memory > 0 || self.conn.charge.is_some() {
+        // Its charge was released for good when it was torn down.
+        if usage.memory > 0 && self.state().life.phase() != Phase::Closed
+            || self.conn.charge.is_some()
+        {
             let owner = self.key.token(STREAM_TAG);
             self.account.charge(&mut self.conn.charge, owner, side, usage, self.turn_began);
         }

@@ -6,7 +6,6 @@ use std::os::unix::net::UnixStream;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::status::Status;
 use crate::error::Describe;
 use crate::event_loop::context::Context;
 use crate::event_loop::handle::LoopHandle;
@@ -82,8 +81,7 @@ impl<S> LoopHandle<S> {
                 if count == 2 {
                     last_chance = Some((Instant::now() + LAST_CHANCE, signal));
                 }
-                let is_first = self.status() < Status::ShuttingDown;
-                let timeout = if is_first { timeout } else { Duration::ZERO };
+                let timeout = if count == 1 { timeout } else { Duration::ZERO };
                 match self.parent() {
                     Some(group) => group.shut_down(Duration::ZERO, timeout),
                     None => _ = self.shutdown_gracefully(Duration::ZERO, timeout),

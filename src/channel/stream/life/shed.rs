@@ -30,6 +30,8 @@ impl<S> Conn<S> {
         let state = &self.stream.state;
         self.stream.permit.is_some()
             && self.handler.is_some()
+            // A write in this turn, which is not recorded until it is sent.
+            && (self.stream.output.is_none() || state.outflow.is_waiting())
             && state.life.is_live()
             && !state.inflow.is_held_by(Hold::Job)
             && !state.inflow.is_held_by(Hold::Reply)
@@ -99,5 +101,43 @@ impl<S> Entry<'_, S> {
             layers.flat_map(Layers::queues_mut).chain(self.conn.stream.output.as_deref_mut());
         queues.for_each(Outbound::compact);
         self.charge_output(0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::channel::stream::calls::Channel;
+    use crate::channel::stream::handler::Handler;
+    use crate::channel::stream::life::Permits;
+    use crate::codec::Raw;
+    use crate::testing::TestLoop;
+
+    struct Deaf;
+
+    impl Handler for Deaf {
+        type Codec = Raw;
+
+        fn on_read(&mut self, _: &mut Channel, _: &mut (), _: &[u8]) -> std::io::Result<()> {
+            Ok(())
+        }
+    }
+
+    #[test]
+    fn the_longest_silent_goes_first_and_one_that_is_written_to_in_that_turn_stays() {
+        let mut test = TestLoop::new(());
+        let [written, older, newer] = [(); 3].map(|()| {
+            let (id, permit) = (test.open(Raw, Deaf), Permits::new(|| ()).issue());
+            test.with(|cx, _| cx.entry(id.key).unwrap().conn.stream.permit = Some(permit));
+            test.advance(Duration::from_secs(1));
+            id
+        });
+        assert!(!test.with(|cx, _| cx.displace_silent_channel()));
+        test.advance(SILENCE);
+        test.with(|cx, _| {
+            cx.channel(written).unwrap().write(b"news").unwrap();
+            assert!(cx.displace_silent_channel());
+        });
+        assert_eq!([written, older, newer].map(|id| test.was_reset(id)), [false, true, false]);
     }
 }

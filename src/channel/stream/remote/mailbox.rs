@@ -23,6 +23,9 @@ use crate::unwind::DroppedApart;
 /// What an operation counts for, beside its message.
 const OPERATION_WEIGHT: usize = 64;
 
+/// About how many messages the usual weight is taken over.
+const MESSAGES_IN_THE_MEAN: usize = 256;
+
 /// Something that a handle has asked of its channel.
 trait Operation<S>: Any + Send {
     /// Returns how many bytes it has added to the output.
@@ -104,6 +107,8 @@ struct Contents<S: 'static> {
     heaviest: usize,
     /// By how much each of the latest messages outweighed its size, as one does that owns a buffer.
     hidden_weight: usize,
+    /// The same over many messages. It can refuse a write, so one large message must not sway it.
+    usual_hidden_weight: usize,
     view: View,
     /// `is_writable` has said yes, and the loop may since have found the output far larger.
     has_promised_room: bool,
@@ -121,13 +126,14 @@ impl<S> Contents<S> {
     fn expected_memory(&self) -> usize {
         self.in_flight
             .count
-            .saturating_mul(self.hidden_weight)
+            .saturating_mul(self.usual_hidden_weight)
             .saturating_add(self.in_flight.weight)
     }
 
     /// What the water marks count.
     fn expected_backlog(&self) -> usize {
-        self.view.backlog.saturating_add(self.expected_memory())
+        let hidden = self.in_flight.count.saturating_mul(self.hidden_weight);
+        self.view.backlog.saturating_add(self.in_flight.weight).saturating_add(hidden)
     }
 
     /// Charges the budget for what is in flight. One more operation may come on top.
@@ -136,7 +142,7 @@ impl<S> Contents<S> {
         let memory = self.expected_memory();
         if !self.share.covers(memory) {
             self.share.reached_limit().map_or(Ok(()), Err)?;
-            self.share.set(memory);
+            self.share.set(memory, self.in_flight.weight);
         }
         Ok(())
     }
@@ -295,7 +301,7 @@ impl<S> Mailbox<S> {
         let mut dropped = Vec::new();
         self.update(|contents| {
             (contents.home, contents.intake) = (None, Intake::Nothing);
-            contents.share.set(0);
+            contents.share.set(0, 0);
             dropped = mem::take(&mut contents.operations);
         });
         self.closed.announce(Ok(()));
@@ -333,6 +339,7 @@ impl<S> Entry<'_, S> {
             share: self.account.mailbox_share(),
             heaviest: 0,
             hidden_weight: 0,
+            usual_hidden_weight: 0,
             view,
             has_promised_room: false,
             is_emptying: false,
@@ -406,7 +413,10 @@ impl<S> Context<S> {
             if encoded > 0 {
                 contents.hidden_weight = encoded.saturating_sub(taken.weight) / taken.count;
             }
-            contents.share.set(contents.expected_memory());
+            let earlier = contents.usual_hidden_weight.saturating_mul(MESSAGES_IN_THE_MEAN);
+            let hidden = earlier.saturating_add(encoded.saturating_sub(taken.weight));
+            contents.usual_hidden_weight = hidden / (MESSAGES_IN_THE_MEAN + taken.count);
+            contents.share.set(contents.expected_memory(), contents.in_flight.weight);
             contents.is_emptying = false;
         });
     }
