@@ -18,14 +18,17 @@ impl<S> Context<S> {
     pub(super) fn shed(&mut self) {
         let now = self.clock().now();
         for owner in self.channels().account.take_condemned(now) {
-            // A buffer that the loop lent may be far larger than the socket asked for.
-            self.compact(owner);
+            if let (STREAM_TAG, key) = Key::from_token(owner) {
+                self.hear_channel(key);
+            }
             let ((tag, key), channels) = (Key::from_token(owner), self.channels());
             let charge = match tag {
                 STREAM_TAG => channels.streams.charge(key),
                 _ => channels.datagrams.charge(key),
             };
-            let Some(held) = charge.and_then(|it| channels.account.review(it)) else { continue };
+            let Some(held) = charge.and_then(|it| channels.account.review(it, now)) else {
+                continue;
+            };
             let cause = Error::OverBudget { held, limit: channels.account.limit() };
             let is_shed = match tag {
                 STREAM_TAG => self.shed_channel(key, &cause),
@@ -37,14 +40,12 @@ impl<S> Context<S> {
         }
     }
 
-    fn compact(&mut self, owner: u64) {
-        if let (STREAM_TAG, key) = Key::from_token(owner) {
-            self.compact_channel(key);
-        }
-    }
-
     pub(super) fn trim_channels(&mut self) {
-        self.channels().account.trim().into_iter().for_each(|owner| self.compact(owner));
+        for owner in self.channels().account.trim() {
+            if let (STREAM_TAG, key) = Key::from_token(owner) {
+                self.compact_channel(key);
+            }
+        }
         let channels = self.channels();
         channels.streams.trim();
         channels.datagrams.trim();

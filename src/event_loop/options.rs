@@ -21,7 +21,7 @@ const MOST_PENDING_TASKS: usize = 1 << 24;
 
 /// The budget is one of this many shares of the process's memory. The others are for the program, the
 /// allocator's slack, and the kernel's socket buffers, which a cgroup counts too.
-const DEFAULT_MEMORY_SHARES: usize = 4;
+const DEFAULT_MEMORY_SHARES: usize = 6;
 
 type Maker<T> = Arc<dyn Fn() -> T + Send + Sync>;
 pub(super) type SelectorProvider = Maker<io::Result<Box<dyn Selector>>>;
@@ -172,7 +172,7 @@ impl<S> LoopOptions<S> {
     /// hold in unfinished input and unsent output. Past it, those that have held the most for the
     /// longest are cut, with [`Error::OverBudget`](crate::Error::OverBudget).
     ///
-    /// The default is a quarter of what the process may use: the least of the physical memory, its
+    /// The default is a sixth of what the process may use: the least of the physical memory, its
     /// cgroup's limit and its resource limits.
     pub fn memory_budget(mut self, bytes: usize) -> Self {
         self.memory_budget = Some(bytes);

@@ -97,6 +97,23 @@ fn a_stuck_loop_that_holds_the_budget_does_not_starve_its_sibling() {
 }
 
 #[test]
+fn a_peer_that_waits_for_its_busy_loop_is_not_taken_for_stalled() {
+    let group = group();
+    let (mut honest, log) = open_on(&group[0], passive);
+    SockRef::from(&honest).set_send_buffer_size(MIB).unwrap();
+    honest.write_all(&frame(2 * MIB)[..MIB + MIB / 2]).unwrap();
+    assert_goes_quiet(&group[0]);
+    let stalled = stall(&group[0]);
+    honest.write_all(&frame(2 * MIB)[MIB + MIB / 2..][..200_000]).unwrap();
+    let holders: Vec<_> = (0..8).map(|_| hold_input(&group[1], 2 * MIB)).collect();
+    drop(stalled);
+    assert_goes_quiet(&group[0]);
+    honest.write_all(&frame(2 * MIB)[MIB + MIB / 2 + 200_000..]).unwrap();
+    log.wait_for(message(pattern(2 * MIB)));
+    assert!(is_shed(&holders[0].1));
+}
+
+#[test]
 fn one_callback_cannot_write_past_the_budget() {
     let group = group();
     let (tell, ids) = std::sync::mpsc::channel();

@@ -1,6 +1,5 @@
 //! One loop's part of its group's memory.
 
-use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use super::admission::OutputBudget;
@@ -10,18 +9,30 @@ use crate::channel::dirty::KEPT_SLOTS;
 use crate::event_loop::Time;
 use crate::sync::{Mutex, lock};
 
-/// Kept in each socket: one more than the slot of its holding, if it has one.
+/// Kept in each socket, in one small word: one more than the slot of its holding if it has one, and
+/// whether it [has credit](Holding::has_credit).
 #[derive(Default)]
-pub(crate) struct Charge(Option<NonZeroU32>);
+pub(crate) struct Charge(u32);
+
+const CREDIT: u32 = 1 << 31;
 
 impl Charge {
     #[inline]
     pub(crate) fn is_some(&self) -> bool {
-        self.0.is_some()
+        self.0 & !CREDIT != 0
     }
 
+    #[inline]
     fn slot(&self) -> Option<usize> {
-        self.0.map(|number| number.get() as usize - 1)
+        ((self.0 & !CREDIT) as usize).checked_sub(1)
+    }
+
+    fn has_credit(&self) -> bool {
+        self.0 & CREDIT != 0
+    }
+
+    fn set(&mut self, slot: Option<usize>, has_credit: bool) {
+        self.0 = slot.map_or(0, |slot| slot as u32 + 1) | if has_credit { CREDIT } else { 0 };
     }
 }
 
@@ -111,13 +122,14 @@ impl Account {
         let slot = charge.slot();
         let slot = slot
             .unwrap_or_else(|| entries.holdings.insert(Holding { owner, ..Holding::default() }));
-        charge.0 = NonZeroU32::new(slot as u32 + 1);
         self.has_many_slots |= slot > KEPT_SLOTS;
         self.is_pressed |= !entries.condemned.is_empty();
         let holding = &mut entries.holdings[slot];
         let debt = &mut holding.sides[side as usize];
         self.held = self.held - debt.memory + usage.memory;
         self.has_grown |= usage.memory > debt.memory;
+        holding.has_credit = charge.has_credit() || debt.is_repaid_by(usage);
+        charge.set(Some(slot), holding.has_credit);
         debt.update(usage, now);
         if let Side::Output = side {
             self.output.used = self.output.used - holding.queued + usage.queued;
@@ -130,12 +142,13 @@ impl Account {
 
     #[inline]
     pub(crate) fn release(&mut self, charge: &mut Charge) {
-        let Some(slot) = std::mem::take(charge).slot() else { return };
+        let Some(slot) = charge.slot() else { return };
+        charge.set(None, charge.has_credit());
         let holding = lock(&self.ledger.entries).holdings.remove(slot);
         self.held -= holding.memory();
         self.output.used -= holding.queued;
         self.publish();
-        holding.condemned.into_iter().for_each(|memory| self.pool.lift_sentence(memory));
+        holding.condemned.into_iter().for_each(|then| self.pool.lift_sentence(then.memory));
     }
 
     fn publish(&mut self) {
@@ -149,21 +162,23 @@ impl Account {
     /// Condemns what the group must shed. Returns this loop's part of that, as owners.
     pub(crate) fn take_condemned(&mut self, now: Time) -> Vec<u64> {
         self.is_pressed = false;
-        self.pool.condemn(now, &self.ledger);
+        self.pool.condemn(now, &self.ledger, self.held);
         let mut entries = lock(&self.ledger.entries);
         let slots = std::mem::take(&mut entries.condemned);
         let holdings = slots.into_iter().filter_map(|slot| entries.holdings.get(slot));
         holdings.filter(|it| it.condemned.is_some()).map(|it| it.owner).collect()
     }
 
-    /// Returns what a condemned socket holds, or spares it if that has fallen to half.
-    pub(crate) fn review(&mut self, charge: &Charge) -> Option<usize> {
+    /// Returns what a condemned socket holds, or spares it if it has improved since.
+    pub(crate) fn review(&mut self, charge: &Charge, now: Time) -> Option<usize> {
         let holding = &mut lock(&self.ledger.entries).holdings[charge.slot()?];
-        let memory = holding.memory();
-        let Some(spared) = holding.condemned.take_if(|then| memory <= *then / 2) else {
-            return holding.condemned.and(Some(memory));
+        let standing = holding.standing(now);
+        let Some(spared) = holding.condemned.take_if(|then| standing.has_improved_on(*then)) else {
+            return holding.condemned.and(Some(standing.memory));
         };
-        self.pool.lift_sentence(spared);
+        self.pool.lift_sentence(spared.memory);
+        // Another may have to pay instead.
+        self.is_pressed = true;
         None
     }
 

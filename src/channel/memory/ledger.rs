@@ -39,6 +39,11 @@ impl Debt {
         self.byte_seconds + self.memory as f64 * now.since(self.as_of).as_secs_f64()
     }
 
+    /// Whether `usage` shows that a large buffer has been seen through.
+    pub(super) fn is_repaid_by(self, usage: Usage) -> bool {
+        self.memory >= FULL_PAYMENT / 2 && usage.moved > 0 && usage.memory == 0
+    }
+
     pub(super) fn update(&mut self, usage: Usage, now: Time) {
         let fraction = |part: usize, whole: usize| (part as f64 / whole.max(1) as f64).min(1.0);
         let unpaid = 1.0 - fraction(usage.moved, self.memory.min(FULL_PAYMENT));
@@ -53,8 +58,10 @@ pub(super) struct Holding {
     pub(super) owner: u64,
     pub(super) sides: [Debt; 2],
     pub(super) queued: usize,
-    /// Its memory when it was condemned, if it is.
-    pub(super) condemned: Option<usize>,
+    /// Whether its socket has seen a large transfer through before.
+    pub(super) has_credit: bool,
+    /// How it stood when it was condemned, if it is.
+    pub(super) condemned: Option<Standing>,
 }
 
 impl Holding {
@@ -62,8 +69,47 @@ impl Holding {
         self.sides.iter().map(|side| side.memory).sum()
     }
 
-    pub(super) fn byte_seconds(&self, now: Time) -> f64 {
-        self.sides.iter().map(|side| side.at(now)).sum()
+    pub(super) fn standing(&self, now: Time) -> Standing {
+        let byte_seconds: f64 = self.sides.iter().map(|side| side.at(now)).sum();
+        Standing {
+            memory: self.memory(),
+            has_credit: self.has_credit,
+            seconds: byte_seconds / self.memory().max(1) as f64,
+        }
+    }
+}
+
+/// A peer that behaves may make no progress for this many seconds. Past it, it is *stalled*.
+const ORDINARY_DELAY: f64 = 0.25;
+const DELAY_ON_CREDIT: f64 = 2.0;
+
+/// How much a socket holds, and for how long that has gone without progress.
+#[derive(Clone, Copy)]
+pub(super) struct Standing {
+    pub(super) memory: usize,
+    seconds: f64,
+    has_credit: bool,
+}
+
+impl Standing {
+    pub(super) fn is_stalled(self) -> bool {
+        self.seconds > if self.has_credit { DELAY_ON_CREDIT } else { ORDINARY_DELAY }
+    }
+
+    /// Higher is worse: the stalled by time, and below them the others, by little but size. In a burst
+    /// of new peers only credit tells an honest one from the rest.
+    pub(super) fn rank(self) -> (u8, f64) {
+        match self.is_stalled() {
+            true => (2, self.seconds),
+            false => {
+                (u8::from(!self.has_credit), self.memory as f64 * (self.seconds + ORDINARY_DELAY))
+            }
+        }
+    }
+
+    /// Whether what it was condemned for no longer holds.
+    pub(super) fn has_improved_on(self, condemned: Standing) -> bool {
+        self.memory <= condemned.memory / 2 || condemned.is_stalled() && !self.is_stalled()
     }
 }
 

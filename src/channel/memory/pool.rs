@@ -2,17 +2,13 @@
 
 use std::cmp::Ordering;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
-use super::ledger::Ledger;
+use super::ledger::{Ledger, Standing};
 use crate::event_loop::Time;
 use crate::sync::{AtomicUsize, Mutex, Ordering::Relaxed, lock};
 
 /// The step in which totals are added to the pool's, unless the budget is small.
 const LONGEST_STEP: usize = 256 << 10;
-
-/// A peer that behaves may make no progress for this long. Up to here, size counts for more than time.
-const ORDINARY_DELAY: Duration = Duration::from_millis(250);
 
 pub(crate) struct MemoryPool {
     pub(super) limit: usize,
@@ -26,18 +22,11 @@ pub(crate) struct MemoryPool {
 }
 
 struct Candidate {
-    byte_seconds: f64,
-    memory: usize,
+    standing: Standing,
     ledger: usize,
     slot: usize,
     owner: u64,
-}
-
-impl Candidate {
-    fn rank(&self) -> (bool, f64) {
-        let ordinary_debt = self.memory as f64 * ORDINARY_DELAY.as_secs_f64();
-        (self.byte_seconds > ordinary_debt, self.byte_seconds + ordinary_debt)
-    }
+    is_condemned: bool,
 }
 
 impl MemoryPool {
@@ -61,15 +50,19 @@ impl MemoryPool {
         self.condemned.fetch_sub(memory, Relaxed);
     }
 
-    /// What is condemned counts as freed, but only up to half the budget: its loop may be stuck.
+    /// What is condemned counts as freed, but only up to this: its loop may be stuck.
+    fn most_excused(&self) -> usize {
+        self.limit / 2
+    }
+
     pub(super) fn excess(&self) -> usize {
-        let excused = self.condemned.load(Relaxed).min(self.limit / 2);
+        let excused = self.condemned.load(Relaxed).min(self.most_excused());
         self.used.load(Relaxed).saturating_sub(excused).saturating_sub(self.limit)
     }
 
     /// Condemns enough to bring the group a little under its budget, and summons the loops that must
-    /// shed, except the caller's.
-    pub(super) fn condemn(&self, now: Time, own: &Arc<Ledger>) {
+    /// shed, except the caller's, which holds `own_memory`.
+    pub(super) fn condemn(&self, now: Time, own: &Arc<Ledger>, mut own_memory: usize) {
         let ledgers = lock(&self.ledgers);
         let mut wanted = match self.excess() {
             0 => return,
@@ -77,18 +70,27 @@ impl MemoryPool {
             excess => excess + self.limit / 16,
         };
         let loops: Vec<_> = ledgers.iter().filter_map(Weak::upgrade).collect();
-        for Candidate { memory, ledger, slot, owner, .. } in worst_first(&loops, now) {
+        for Candidate { standing, ledger, slot, owner, .. } in worst_first(&loops, now) {
+            let memory = standing.memory;
+            let is_own = Arc::ptr_eq(&loops[ledger], own);
+            // When the other loops are behind with their shedding, this one must free its own. But it
+            // keeps enough to go on serving those that make progress.
+            let is_needed = !standing.is_stalled() && own_memory <= self.limit / loops.len() / 2;
+            if self.condemned.load(Relaxed) >= self.most_excused() && (!is_own || is_needed) {
+                continue;
+            }
             let mut entries = lock(&loops[ledger].entries);
             let Some(holding) = entries.holdings.get_mut(slot).filter(|it| it.owner == owner)
             else {
                 continue;
             };
-            holding.condemned = Some(memory);
+            holding.condemned = Some(standing);
             self.condemned.fetch_add(memory, Relaxed);
             entries.condemned.push(slot);
-            if entries.condemned.len() == 1 && !Arc::ptr_eq(&loops[ledger], own) {
+            if entries.condemned.len() == 1 && !is_own {
                 (loops[ledger].summon)();
             }
+            own_memory = own_memory.saturating_sub(if is_own { memory } else { 0 });
             wanted = wanted.saturating_sub(memory);
             if wanted == 0 {
                 break;
@@ -97,27 +99,33 @@ impl MemoryPool {
     }
 }
 
-/// Those that are stalled come first, and then those that have held the most for the longest.
-///
 /// Small holders are left out however old they are, unless they have a quarter of the memory between
 /// them. Otherwise they would pay for a burst of large ones, which have had no time to run up a debt.
 fn worst_first(loops: &[Arc<Ledger>], now: Time) -> Vec<Candidate> {
     let mut all = Vec::new();
     for (ledger, each) in loops.iter().enumerate() {
         let entries = lock(&each.entries);
-        for (slot, holding) in entries.holdings.iter().filter(|(_, it)| it.condemned.is_none()) {
-            let (byte_seconds, memory) = (holding.byte_seconds(now), holding.memory());
-            all.push(Candidate { byte_seconds, memory, ledger, slot, owner: holding.owner });
+        for (slot, holding) in entries.holdings.iter() {
+            let standing = holding.standing(now);
+            all.push(Candidate {
+                standing,
+                ledger,
+                slot,
+                owner: holding.owner,
+                is_condemned: holding.condemned.is_some(),
+            });
         }
     }
-    all.sort_by_key(|it| it.memory);
-    let (quarter, mut below) = (all.iter().map(|it| it.memory).sum::<usize>() / 4, 0);
-    let at_the_quarter = all.iter().map(|it| it.memory).find(|memory| {
+    all.sort_by_key(|it| it.standing.memory);
+    let (quarter, mut below) = (all.iter().map(|it| it.standing.memory).sum::<usize>() / 4, 0);
+    let at_the_quarter = all.iter().map(|it| it.standing.memory).find(|memory| {
         below += memory;
         below >= quarter
     });
-    all.retain(|it| Some(2 * it.memory) >= at_the_quarter);
-    all.sort_by(|a, b| b.rank().partial_cmp(&a.rank()).unwrap_or(Ordering::Equal));
+    all.retain(|it| !it.is_condemned && Some(2 * it.standing.memory) >= at_the_quarter);
+    all.sort_by(|a, b| {
+        b.standing.rank().partial_cmp(&a.standing.rank()).unwrap_or(Ordering::Equal)
+    });
     all
 }
 
@@ -171,17 +179,20 @@ impl Drop for MailboxShare {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::super::ledger::{Holding, Usage};
     use super::*;
 
     /// Each group is a count of holders, their KiB, and the milliseconds since their last progress.
-    /// Returns the group of the first to be cut.
-    fn first_to_pay(groups: &[(usize, usize, u64)]) -> u64 {
+    /// Only the first can have credit. Returns the group of the first to be cut.
+    fn first_to_pay(has_credit: bool, groups: &[(usize, usize, u64)]) -> u64 {
         let at = |millis| Time::default() + Duration::from_millis(millis);
         let ledger = Arc::new(Ledger { entries: Mutex::default(), summon: Box::new(|| ()) });
         for (&(count, kib, age), owner) in groups.iter().zip(0..) {
             for _ in 0..count {
-                let mut holding = Holding { owner, ..Holding::default() };
+                let mut holding =
+                    Holding { owner, has_credit: has_credit && owner == 0, ..Holding::default() };
                 holding.sides[0]
                     .update(Usage { memory: kib << 10, ..Usage::default() }, at(1_000_000 - age));
                 lock(&ledger.entries).holdings.insert(holding);
@@ -196,11 +207,16 @@ mod tests {
         let (slow_reader, busy_reader, uploader) =
             ((1, 128, 600_000), (1, 2048, 100), (1, 16_384, 5));
         let (burst, drippers) = ((16, 8192, 0), (400, 160, 1000));
-        assert_eq!(first_to_pay(&[slow_reader, burst]), 1);
-        assert_eq!(first_to_pay(&[(1, 2048, 5000), (100, 160, 1000), burst]), 2);
-        assert_eq!(first_to_pay(&[busy_reader, drippers, burst]), 1);
-        assert_eq!(first_to_pay(&[busy_reader, (400, 160, 50), burst]), 2);
-        assert_eq!(first_to_pay(&[uploader, drippers]), 1);
-        assert_eq!(first_to_pay(&[uploader, (128, 1024, 300)]), 1);
+        assert_eq!(first_to_pay(false, &[slow_reader, burst]), 1);
+        assert_eq!(first_to_pay(false, &[(1, 2048, 5000), (100, 160, 1000), burst]), 2);
+        assert_eq!(first_to_pay(false, &[busy_reader, drippers, burst]), 1);
+        assert_eq!(first_to_pay(false, &[busy_reader, (400, 160, 50), burst]), 2);
+        assert_eq!(first_to_pay(false, &[(1, 2048, 400), drippers]), 1);
+        assert_eq!(first_to_pay(false, &[uploader, drippers]), 1);
+        assert_eq!(first_to_pay(false, &[uploader, (128, 1024, 300)]), 1);
+        let fresh_drippers = (400, 160, 10);
+        assert_eq!(first_to_pay(true, &[uploader, fresh_drippers]), 1);
+        assert_eq!(first_to_pay(true, &[(1, 2048, 1500), fresh_drippers]), 1);
+        assert_eq!(first_to_pay(true, &[(1, 2048, 2500), fresh_drippers]), 0, "credit runs out");
     }
 }

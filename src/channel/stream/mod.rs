@@ -393,8 +393,8 @@ impl<S> Entry<'_, S> {
         if usage.memory > 0 && self.state().life.phase() != Phase::Closed
             || self.conn.charge.is_some()
         {
-            let owner = self.key.token(STREAM_TAG);
-            self.account.charge(&mut self.conn.charge, owner, side, usage, self.turn_began);
+            let (owner, now) = (self.key.token(STREAM_TAG), self.common.clock.now());
+            self.account.charge(&mut self.conn.charge, owner, side, usage, now);
         }
     }
 

@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use super::server::filler;
+use super::server::{GREETING, filler};
 use super::{Door, Link};
 use crate::common::{PATIENCE, assert_echoes, ms, random_bytes};
 
@@ -17,7 +17,7 @@ pub fn request_for(len: usize) -> Vec<u8> {
 
 pub(super) fn move_in(door: Door) -> Box<dyn Link> {
     let mut link = door.link(door.knock(2 * PATIENCE).unwrap());
-    assert_echoes(&mut link, &frame(b"hello"));
+    assert_echoes(&mut link, &frame(GREETING));
     link
 }
 

@@ -19,7 +19,7 @@ use crate::common::{in_own_process, wait_until};
 use crate::setting;
 
 /// What the loops keep for good: spare buffers, and small tables.
-const HEAP_SLACK: usize = 1 << 20;
+const HEAP_SLACK: usize = 1280 << 10;
 
 trait Link: Read + Write + Send {}
 
@@ -111,6 +111,6 @@ fn soak(time: Duration, scale: usize, descriptors: usize) {
         bytes >> 20
     );
     println!("before: {before:?}\nafter: {after:?}");
-    assert!(after.peak_resident < CAP && after.panics == 0);
+    assert!(after.peak_heap.max(after.peak_resident) < CAP && after.panics == 0);
     assert!(after.shed_for_memory > 0 && after.shed_for_descriptors > 0, "an attack fell short");
 }

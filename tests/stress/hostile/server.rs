@@ -5,21 +5,27 @@ use std::process::{Child, ChildStdout, Stdio};
 use std::time::Instant;
 
 use netloop::codec::LengthField;
-use netloop::{Channel, EventLoopGroup, Handler, Server, Snapshot};
+use netloop::{Channel, CloseReason, EventLoopGroup, Handler, Server, Snapshot};
 use nix::sys::resource::{Resource, setrlimit};
 
 use super::Door;
 use crate::common::{address_of, fail_on_loop_panics, resolve, this_test};
-use crate::gauges::heap;
+use crate::gauges::{heap, take_peak};
 
 pub const CAP: usize = 512 << 20;
 pub const LONGEST_FRAME: usize = 8 << 20;
+
+/// What honest clients say first, so that a failure can name its cause.
+pub const GREETING: &[u8] = b"hello";
 
 const DESCRIPTORS: &str = "NETLOOP_HOSTILE_SERVER_DESCRIPTORS";
 const ANSWER: &str = "answer:";
 
 /// Echoes a frame, except that one of four bytes asks for that many bytes of [`filler`].
-struct Service;
+#[derive(Default)]
+struct Service {
+    is_honest: bool,
+}
 
 pub fn filler(len: usize) -> Vec<u8> {
     let mut bytes = (0..251).collect::<Vec<u8>>().repeat(len / 251 + 1);
@@ -31,10 +37,16 @@ impl Handler for Service {
     type Codec = LengthField;
 
     fn on_read(&mut self, ch: &mut Channel, _: &mut (), frame: &[u8]) -> io::Result<()> {
+        self.is_honest |= frame == GREETING;
         match frame.try_into() {
             Ok(len) => ch.write(&filler(u32::from_be_bytes(len) as usize)),
             Err(_) => ch.write(frame),
         }
+    }
+
+    fn on_close(&mut self, _: &mut Channel, _: &mut (), reason: CloseReason) {
+        let cause = reason.error().and_then(netloop::Error::of);
+        assert!(!self.is_honest || cause.is_none(), "an honest client's channel: {reason}");
     }
 }
 
@@ -51,10 +63,13 @@ pub fn serve_if_child() {
         #[cfg(feature = "rustls")]
         Server::new(&group).options(crate::tls::server()),
     ];
-    let bind =
-        |server: Server| resolve(server.bind("127.0.0.1:0", |_| (LengthField::default(), Service)));
+    let bind = |server: Server| {
+        resolve(server.bind("127.0.0.1:0", |_| (LengthField::default(), Service::default())))
+    };
     answer(&servers.map(|server| address_of(&bind(server).unwrap()).port().into()));
+    let mut peak_heap = 0;
     for _ in io::stdin().lines() {
+        peak_heap = take_peak().max(peak_heap);
         let sum = |count: fn(Snapshot) -> u64| {
             group.loops().iter().map(|it| count(it.snapshot()) as usize).sum()
         };
@@ -64,6 +79,7 @@ pub fn serve_if_child() {
         answer(&[
             group.loops().len(),
             heap(),
+            peak_heap,
             peak.map_or(usize::MAX, |kib: usize| kib << 10),
             std::fs::read_dir("/proc/self/fd").map_or(usize::MAX, Iterator::count),
             sum(|it| it.shed_for_memory),
@@ -82,6 +98,7 @@ fn answer(numbers: &[usize]) {
 pub struct Figures {
     pub loops: usize,
     pub heap: usize,
+    pub peak_heap: usize,
     pub peak_resident: usize,
     pub descriptors: usize,
     pub shed_for_memory: usize,
@@ -131,6 +148,7 @@ impl ServerProcess {
         let [
             loops,
             heap,
+            peak_heap,
             peak_resident,
             descriptors,
             shed_for_memory,
@@ -140,6 +158,7 @@ impl ServerProcess {
         Figures {
             loops,
             heap,
+            peak_heap,
             peak_resident,
             descriptors,
             shed_for_memory,

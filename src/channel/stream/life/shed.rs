@@ -3,11 +3,13 @@
 use std::time::Duration;
 
 use crate::channel::dirty::KEPT_SLOTS;
+use crate::channel::phase::Awaits;
 use crate::channel::stream::state::Hold;
 use crate::channel::stream::{Conn, Entry};
 use crate::error::Error;
 use crate::event_loop::{Context, Shedding, Throttle, Time};
 use crate::pipeline::{CloseReason, Layers};
+use crate::sys::Interest;
 use crate::table::Key;
 use crate::wire::Outbound;
 
@@ -82,6 +84,22 @@ impl<S> Context<S> {
         entry.conn.stream.input = None;
         entry.account.release(&mut entry.conn.charge);
         true
+    }
+
+    /// Takes from a condemned channel's charge what is the loop's doing and not the peer's: room that
+    /// it was lent, and time for which its socket has been ready.
+    pub(crate) fn hear_channel(&mut self, key: Key) {
+        let Some(mut entry) = self.entry(key).filter(|it| it.state().life.is_live()) else {
+            return;
+        };
+        entry.compact();
+        // While it is being read, its input is lifted out.
+        if entry.has_input() && entry.state().wants_bytes(true) {
+            entry.charge_input(entry.conn.stream.transport.unread_bytes());
+        }
+        if entry.state().outflow.awaits() == Awaits::Writable && entry.is_ready(Interest::WRITE) {
+            entry.charge_output(usize::MAX);
+        }
     }
 
     /// Gives back what the channel's buffers have beyond its need.

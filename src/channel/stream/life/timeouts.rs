@@ -230,7 +230,7 @@ impl<S> Entry<'_, S> {
         }
     }
 
-    fn is_ready(&self, direction: Interest) -> bool {
+    pub(super) fn is_ready(&self, direction: Interest) -> bool {
         self.conn.stream.transport.is_ready(direction)
     }
 
