@@ -80,10 +80,9 @@ impl<T> Table<T> {
         }
     }
 
-    /// Whether the entry has left its slot, which another may have taken.
-    #[inline]
+    /// Whether an entry that is in the table has left its slot, which another may have taken.
     pub(crate) fn is_straggler(&self, key: Key) -> bool {
-        !self.stragglers.is_empty() && find_straggler(&self.stragglers, key).is_some()
+        self.key_at(key.slot as usize) != Some(key)
     }
 
     /// The key of what is in `slot` now.
@@ -94,10 +93,15 @@ impl<T> Table<T> {
 
     #[inline]
     pub(crate) fn remove(&mut self, key: Key) -> Option<T> {
-        match self.key_at(key.slot as usize) == Some(key) {
-            true => Some(self.slots.remove(key.slot as usize).1),
-            false => self.stragglers.remove(&key),
-        }
+        let is_in_its_slot = self.key_at(key.slot as usize) == Some(key);
+        let slot = if is_in_its_slot { key.slot as usize } else { self.recall_straggler(key)? };
+        Some(self.slots.remove(slot).1)
+    }
+
+    /// Puts it in any slot, so that every entry is removed by one path, which then copies none.
+    #[cold]
+    fn recall_straggler(&mut self, key: Key) -> Option<usize> {
+        self.stragglers.remove(&key).map(|value| self.slots.insert((key.generation, value)))
     }
 
     #[inline]

@@ -39,7 +39,9 @@ struct Slot {
     control: Option<Control<CONTROL_BYTES>>,
 }
 
+// A slot is some 300 bytes, and each call that is not inlined copies it.
 impl Slot {
+    #[inline(always)]
     fn new(bytes: &mut [u8], wants_local_ip: bool) -> Slot {
         let bytes = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
         Slot { bytes, from: SockAddrStorage::zeroed(), control: wants_local_ip.then(Control::new) }
@@ -58,6 +60,7 @@ impl Slot {
     /// # Safety
     ///
     /// `header` is the slot's own, and a receive has succeeded with it.
+    #[inline(always)]
     unsafe fn finish(self, header: &libc::msghdr, len: usize) -> Received {
         Received {
             len: len.min(self.bytes.iov_len),

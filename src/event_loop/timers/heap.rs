@@ -115,11 +115,15 @@ impl<T> TimerStore<T> {
     #[inline]
     fn file(&mut self, key: Key, rank: Rank) -> Filed {
         if self.timers.len() > FEW
-            && !self.timers.is_straggler(key)
             && let Some(tick) = self.wheel.insert(key.slot(), rank.deadline)
         {
             return Filed::InWheel(tick);
         }
+        self.file_in_heap(key, rank)
+    }
+
+    #[inline]
+    fn file_in_heap(&mut self, key: Key, rank: Rank) -> Filed {
         // By slots and not by timers, because a sweep passes over the free ones too.
         if self.tickets.len() >= 2 * self.timers.slots() + SLACK {
             self.sweep();
@@ -133,7 +137,11 @@ impl<T> TimerStore<T> {
         let Some(timer) = self.timers.get_mut(key) else { return };
         timer.filed = Filed::Nowhere;
         let rank = timer.rank;
-        let filed = self.file(key, rank);
+        let filed = if self.timers.is_straggler(key) {
+            self.file_in_heap(key, rank)
+        } else {
+            self.file(key, rank)
+        };
         if let Some(timer) = self.timers.get_mut(key) {
             timer.filed = filed;
         }

@@ -105,6 +105,8 @@ fn soak(time: Duration, scale: usize, descriptors: usize) {
         let now = server.figures();
         now.descriptors == before.descriptors && now.heap < before.heap + now.loops * HEAP_SLACK
     });
+    // Spare buffers go a second later.
+    thread::sleep(Duration::from_millis(1500));
     let after = server.figures();
     println!(
         "honest clients checked {} MiB; a newcomer waited at most {longest_wait:.1?}",
