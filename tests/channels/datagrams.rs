@@ -483,8 +483,6 @@ fn a_unix_peer_that_never_reads_holds_no_other_up_and_loses_its_place_at_the_cap
     let mut rig = Rig::bind(&paths[0].0, DatagramOptions::new().max_output(200_000), IGNORE);
     let [_deaf, honest] = [1, 2].map(|index| UnixDatagram::bind(&paths[index].0).unwrap());
     honest.set_nonblocking(true).unwrap();
-    // The kernel charges what a peer has not read to the sender's buffer.
-    _ = SockRef::from(&rig.socket().fd()).set_send_buffer_size(1 << 20);
     wait_until("the cap is reached", || {
         poll_turns(&mut rig.event_loop, 1);
         (0..100).any(|_| rig.socket().send_to(&[0; 100], &paths[1].0).is_err())
@@ -556,8 +554,13 @@ fn a_burst_for_a_deaf_unix_peer_does_not_leave_others_waiting_for_writability() 
     let mut rig = Rig::bind(&paths[0].0, DatagramOptions::new(), IGNORE);
     let [_deaf, honest] = [1, 2].map(|index| UnixDatagram::bind(&paths[index].0).unwrap());
     honest.set_nonblocking(true).unwrap();
-    SockRef::from(&rig.socket().fd()).set_send_buffer_size(212_992).unwrap();
-    (0..8).for_each(|_| rig.socket().send_to(&[0; 16_000], &paths[1].0).unwrap());
+    (0..600).for_each(|_| rig.socket().send_to(&[0], &paths[1].0).unwrap());
+    poll_turns(&mut rig.event_loop, 1);
+    // Linux doubles it. So the buffer is half full, and the socket does not poll as writable.
+    let (mut unread, fd) = (0_i32, std::os::fd::AsRawFd::as_raw_fd(&rig.socket().fd()));
+    // SAFETY: this request writes one `int`.
+    assert_eq!(unsafe { libc::ioctl(fd, libc::TIOCOUTQ, &raw mut unread) }, 0);
+    SockRef::from(&rig.socket().fd()).set_send_buffer_size(unread as usize).unwrap();
     (0..1100).for_each(|_| rig.socket().send_to(&[0], &paths[1].0).unwrap());
     rig.socket().send_to(b"x", &paths[2].0).unwrap();
     poll_turns(&mut rig.event_loop, 10);

@@ -12,9 +12,13 @@ use crate::current::LoopId;
 use crate::error::{Describe, Error, invalid};
 use crate::event_loop::Context;
 use crate::pipeline::CloseReason;
-use crate::sys::socket::{self, Socket, Type};
+use crate::sys::socket::{self, Domain, Socket, Type};
 use crate::table::Key;
 use crate::wire::{Address, SocketFile};
+
+/// Linux charges what a Unix peer has not read to the sender. With systemd's queues of 512, one deaf
+/// peer would fill the default buffer, however short its datagrams.
+const UNIX_SEND_BUFFER: usize = 4 << 20;
 
 /// Names a datagram socket on its loop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -109,7 +113,12 @@ impl<S> Context<S> {
     ) -> io::Result<DatagramId> {
         let address = address.into();
         let bind = || {
-            let socket = socket::open(address.to_raw()?.domain(), Type::DGRAM)?;
+            let domain = address.to_raw()?.domain();
+            let socket = socket::open(domain, Type::DGRAM)?;
+            if domain == Domain::UNIX {
+                // The BSDs may refuse so much, and have no need of it.
+                _ = socket.set_send_buffer_size(UNIX_SEND_BUFFER);
+            }
             options.apply(&socket)?;
             Ok((address.bind(&socket)?, socket))
         };

@@ -60,7 +60,7 @@ impl DatagramOptions {
         self
     }
 
-    /// Sets `SO_SNDBUF`.
+    /// Sets `SO_SNDBUF`. A Unix socket that netloop binds asks for 4 MiB by default.
     pub fn send_buffer(mut self, bytes: usize) -> Self {
         self.send_buffer = Some(bytes);
         self
