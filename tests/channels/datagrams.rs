@@ -520,7 +520,7 @@ fn past_the_memory_budget_the_queue_is_dropped_and_the_socket_stays() {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
+#[cfg(epoll)]
 fn the_kernels_queue_of_errors_gives_one_error_and_then_quiet() {
     use nix::sys::socket::{setsockopt, sockopt::Ipv4RecvErr};
     let (mut rig, (closed, _peer)) =
