@@ -68,13 +68,20 @@ fn retry_interrupted<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T
 }
 
 /// Refuses regular files and directories: epoll does too, but kqueue takes them and then behaves
-/// differently on each OS.
+/// differently on each OS. On macOS it refuses named FIFOs too.
 pub(crate) fn check_pollable(fd: BorrowedFd<'_>) -> io::Result<()> {
     match nix::sys::stat::fstat(fd)?.st_mode & libc::S_IFMT {
         libc::S_IFREG | libc::S_IFDIR => Err(io::Error::new(
             io::ErrorKind::InvalidInput,
             "a regular file or directory is always ready, so it cannot be watched",
         )),
+        // Only a named pipe has a path.
+        #[cfg(target_os = "macos")]
+        libc::S_IFIFO if fcntl(fd, FcntlArg::F_GETPATH(&mut Default::default())).is_ok() => {
+            let cause =
+                "macOS does not report a named FIFO's last writer leaving, so it cannot be watched";
+            Err(io::Error::new(io::ErrorKind::Unsupported, cause))
+        }
         _ => Ok(()),
     }
 }
