@@ -57,7 +57,7 @@ mod testing;
 mod unwind;
 mod wire;
 
-pub use bootstrap::{Client, Listener, Server, Workers};
+pub use bootstrap::{Client, Fixed, Listener, Placement, Rebalanced, Server, Workers};
 pub use bytes::Bytes;
 pub use channel::{
     Channel, ChannelHandle, ChannelId, ChannelOptions, DatagramHandler, DatagramId,

@@ -7,6 +7,8 @@
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 
+use super::spill::Spilled;
+
 type Storage = MaybeUninit<[u64; 5]>;
 
 struct Vtable<A, B> {
@@ -71,7 +73,7 @@ impl<A, B> Drop for InlineFn<A, B> {
     }
 }
 
-/// An [`InlineFn`] whose closure is `Send`.
+/// An [`InlineFn`] whose closure is `Send`. A large one is [spilled](Spilled), and not boxed.
 pub(crate) struct SendFn<A: 'static, B: 'static>(InlineFn<A, B>);
 
 // SAFETY: Only `new` stores a closure, and it demands `Send`. No `A` or `B` is stored.
@@ -82,7 +84,15 @@ unsafe impl<A, B> Sync for SendFn<A, B> {}
 impl<A, B> SendFn<A, B> {
     #[inline]
     pub(crate) fn new<F: FnOnce(&mut A, &mut B) + Send + 'static>(f: F) -> Self {
-        SendFn(InlineFn::new(f))
+        if fits::<F>() {
+            return SendFn(InlineFn::in_place(f));
+        }
+        SendFn(match Spilled::new(f) {
+            Ok(spilled) => {
+                InlineFn::in_place(move |a: &mut A, b: &mut B| spilled.into_inner()(a, b))
+            }
+            Err(f) => InlineFn::new(f),
+        })
     }
 
     /// One that has no closure, as after a call.

@@ -30,6 +30,7 @@ mod ready;
 mod selector;
 pub(crate) mod signal;
 pub(crate) mod socket;
+mod spill;
 pub(crate) mod thread;
 pub(crate) mod zero_copy;
 

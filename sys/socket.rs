@@ -99,7 +99,7 @@ pub(crate) fn may_have_caller(listener: &Socket) -> bool {
 }
 
 /// Whether a selector would report the socket in this direction now.
-pub(crate) fn is_ready(socket: &Socket, direction: Interest) -> bool {
+pub(crate) fn is_ready(socket: &impl AsFd, direction: Interest) -> bool {
     let events = if direction == Interest::READ { PollFlags::POLLIN } else { PollFlags::POLLOUT };
     let mut asked = [PollFd::new(socket.as_fd(), events)];
     retry_interrupted(|| Ok(poll(&mut asked, PollTimeout::ZERO)?)).ok() != Some(0)

@@ -26,7 +26,7 @@ const ORDERS: [(&str, &[&str]); 4] = [
             "testing",
         ],
     ),
-    ("event_loop", &["tasks", "timers", "wait", "watch", "offload", "life"]),
+    ("event_loop", &["tasks", "backlog", "timers", "wait", "watch", "offload", "life"]),
     ("channel", &["datagram", "stream"]),
     ("channel/stream", &["state", "io", "remote", "life"]),
 ];

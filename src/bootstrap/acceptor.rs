@@ -9,14 +9,13 @@ use std::time::Duration;
 use super::handover::{Accepted, Destination, Handed, STUCK_AFTER};
 use super::listener::{Accepting, ListenerState, ListeningSocket};
 use crate::channel::Permits;
-use crate::event_loop::{Context, LoopHandle, Next, Status, Throttle, TimerId, WatchId};
+use crate::event_loop::{
+    Context, Line, LoopHandle, Next, Status, Throttle, TimerId, WatchId, Worker,
+};
 use crate::sync::{Mutex, Ordering, lock};
 use crate::sys::socket::{self, AcceptError, Socket};
 use crate::sys::{Interest, Trigger};
 use crate::wire::Address;
-
-/// One listener's share of a turn.
-const ACCEPTS_PER_TURN: usize = 64;
 
 /// The pause after a failed accept starts at the first, and doubles up to the second.
 const SHORTEST_REST: Duration = Duration::from_millis(10);
@@ -38,6 +37,8 @@ struct State {
     warnings: Throttle,
     /// Looks for connections that wait at a loop that is stuck.
     rescue: Option<TimerId>,
+    /// Whether it waits among the loop's newcomers.
+    is_in_line: bool,
 }
 
 pub(super) enum Role<B: 'static> {
@@ -77,6 +78,7 @@ impl<B> Acceptor<B> {
             next_rest: SHORTEST_REST,
             warnings,
             rescue: None,
+            is_in_line: false,
         });
         let counted = Arc::clone(&shared);
         let permits = Permits::new(move || counted.leave());
@@ -117,11 +119,9 @@ impl<B> Acceptor<B> {
             }
             Watch::Waiting(socket) if !must_close => {
                 let acceptor = Arc::clone(&self);
-                let accept =
-                    move |socket: &Arc<ListeningSocket>, _, cx: &mut Context<B>, _: &mut B| {
-                        Ok(acceptor.accept(&socket.socket, cx))
-                    };
-                match cx.watch(socket, interest, Trigger::Level, accept) {
+                let on_caller =
+                    move |_: &_, _, cx: &mut Context<B>, _: &mut B| Ok(acceptor.get_in_line(cx));
+                match cx.watch(socket, interest, Trigger::Level, on_caller) {
                     Ok(id) => {
                         cx.close_at_shutdown(id);
                         state.watch = Watch::Active(id);
@@ -143,13 +143,39 @@ impl<B> Acceptor<B> {
         }
     }
 
-    fn accept(self: &Arc<Self>, listener: &Socket, cx: &mut Context<B>) -> Next {
+    fn get_in_line(self: &Arc<Self>, cx: &mut Context<B>) -> Next {
         if matches!(&self.role, Role::StandbyFor(primary) if primary.busy_for() < STUCK_AFTER) {
             self.update_after(cx, STUCK_AFTER);
             return Next::Watch(Interest::empty());
         }
-        for _ in (0..ACCEPTS_PER_TURN).take_while(|&n| n == 0 || socket::may_have_caller(listener))
+        cx.note_key_put_off();
+        if !std::mem::replace(&mut lock(&self.state).is_in_line, true) {
+            let acceptor = Arc::clone(self);
+            cx.wait_in(Line::Newcomers, move |cx, _| acceptor.take_turn(cx));
+        }
+        Next::Keep
+    }
+
+    fn take_turn(self: Arc<Self>, cx: &mut Context<B>) {
+        let mut state = lock(&self.state);
+        state.is_in_line = false;
+        let (Watch::Active(id), Some(listener)) = (&state.watch, self.socket.upgrade()) else {
+            return;
+        };
+        let id = *id;
+        drop(state);
+        if cx.is_serving()
+            && let Next::Watch(interest) = self.accept(&listener.socket, cx)
+            && let Err(error) = cx.set_interest(id, interest)
         {
+            self.back_off(cx, &error);
+        }
+    }
+
+    /// Accepts for one slice. The selector reports what is left again.
+    fn accept(self: &Arc<Self>, listener: &Socket, cx: &mut Context<B>) -> Next {
+        let mut slice = cx.begin_slice(Worker::Socket, cx.slice_length());
+        loop {
             if !self.destination.has_room() {
                 self.rest(cx, SHORTEST_REST);
                 // A worker that made room just now found nobody to tell.
@@ -182,6 +208,9 @@ impl<B> Acceptor<B> {
                     }
                     return Next::Watch(Interest::empty());
                 }
+            }
+            if !socket::may_have_caller(listener) || cx.must_yield(&mut slice) {
+                break;
             }
         }
         lock(&self.state).next_rest = SHORTEST_REST;

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 
 use super::Workers;
 use super::listener::ListenerState;
-use crate::channel::{ChannelOptions, Handler, Permit};
-use crate::event_loop::{Context, LoopHandle, Status};
+use crate::channel::{ChannelOptions, Handler, Movables, Permit};
+use crate::event_loop::{Context, Line, LoopHandle, Status, Worker};
 use crate::sync::{
     AtomicUsize, Mutex,
     Ordering::{Relaxed, SeqCst},
@@ -62,7 +62,8 @@ struct Lane {
 }
 
 /// What a loop needs to make a channel of a connection.
-pub(super) struct Recipe<F> {
+pub(super) struct Recipe<S: 'static, F> {
+    pub(super) movables: Option<Movables<S>>,
     pub(super) options: ChannelOptions,
     pub(super) family: Family,
     pub(super) inherits_options: bool,
@@ -71,7 +72,7 @@ pub(super) struct Recipe<F> {
 
 pub(super) struct Handover<S: 'static, F> {
     workers: Workers<S>,
-    recipe: Arc<Recipe<F>>,
+    recipe: Arc<Recipe<S, F>>,
     listener: Arc<ListenerState>,
     lanes: Vec<Mutex<Lane>>,
     /// In all the lanes together.
@@ -87,7 +88,7 @@ where
 {
     pub(super) fn new(
         workers: Workers<S>,
-        recipe: Arc<Recipe<F>>,
+        recipe: Arc<Recipe<S, F>>,
         listener: Arc<ListenerState>,
     ) -> Self {
         let lanes = workers.all().iter().map(|_| Mutex::default()).collect();
@@ -128,24 +129,39 @@ where
     fn ask(self: &Arc<Self>, index: usize) {
         let handover = Arc::clone(self);
         if let Err(refused) =
-            self.workers.all()[index].post(move |cx, _| handover.open_waiting(cx, index))
+            self.workers.all()[index].post(move |cx, _| handover.get_in_line(cx, index))
         {
             log::debug!("dropping new connections: {refused}");
             while self.pop(index).is_some() {}
         }
     }
 
-    fn pop(&self, index: usize) -> Option<Accepted> {
+    /// Also returns how many are left. If none is, the next connection asks the loop afresh.
+    fn pop(&self, index: usize) -> Option<(Accepted, usize)> {
         let mut lane = lock(&self.lanes[index]);
-        let next = lane.waiting.pop_front();
-        lane.asked_at = next.is_some().then(Instant::now);
-        next.inspect(|_| _ = self.waiting.fetch_sub(1, SeqCst))
+        let (next, left) = (lane.waiting.pop_front(), lane.waiting.len());
+        lane.asked_at = (left > 0).then(Instant::now);
+        next.inspect(|_| _ = self.waiting.fetch_sub(1, SeqCst)).map(|next| (next, left))
+    }
+
+    fn get_in_line(self: Arc<Self>, cx: &mut Context<S>, index: usize) {
+        cx.wait_in(Line::Newcomers, move |cx, _| self.open_waiting(cx, index));
     }
 
     fn open_waiting(self: Arc<Self>, cx: &mut Context<S>, index: usize) {
-        let taken = std::iter::from_fn(|| self.pop(index)).take(LANE_LENGTH);
-        if taken.map(|accepted| self.recipe.open(cx, accepted)).count() == LANE_LENGTH {
-            self.ask(index);
+        let (mut slice, mut was_full) = (cx.begin_slice(Worker::Socket, cx.slice_length()), false);
+        while let Some((accepted, left)) = self.pop(index) {
+            was_full |= left + 1 >= LANE_LENGTH;
+            self.recipe.open(cx, accepted);
+            if left == 0 {
+                break;
+            }
+            if cx.must_yield(&mut slice) && !cx.is_ending() {
+                Arc::clone(&self).get_in_line(cx, index);
+                break;
+            }
+        }
+        if was_full {
             self.listener.end_stall();
         }
     }
@@ -215,12 +231,9 @@ fn ask_for_a_descriptor<S>(mut loops: Vec<LoopHandle<S>>, listener: Arc<Listener
     });
 }
 
-impl<F> Recipe<F> {
-    fn open<S, H: Handler<S>>(
-        &self,
-        cx: &mut Context<S>,
-        Accepted { socket, peer, permit }: Accepted,
-    ) where
+impl<S, F> Recipe<S, F> {
+    fn open<H: Handler<S>>(&self, cx: &mut Context<S>, Accepted { socket, peer, permit }: Accepted)
+    where
         F: Fn(&Address) -> (H::Codec, H),
     {
         let prepared = cx.check_open().and_then(|()| match self.inherits_options {
@@ -230,7 +243,11 @@ impl<F> Recipe<F> {
         match prepared.and_then(|()| cx.guard("a server's factory", |_| (self.make)(&peer))) {
             Ok((codec, handler)) => {
                 let transport = Transport::Socket(socket, self.family);
-                cx.open_channel(transport, peer, &self.options, Some(permit), codec, handler);
+                let id =
+                    cx.open_channel(transport, peer, &self.options, Some(permit), codec, handler);
+                if let Some(movables) = &self.movables {
+                    cx.allow_rebalancing(id, Arc::clone(movables));
+                }
             }
             Err(error) => log::debug!("dropping the connection from {peer}: {error}"),
         }

@@ -4,12 +4,14 @@ mod acceptor;
 mod client;
 mod handover;
 mod listener;
+mod placement;
 mod server;
 
 use std::fmt;
 
 pub use self::client::Client;
 pub use self::listener::Listener;
+pub use self::placement::{Fixed, Placement, Rebalanced};
 pub use self::server::Server;
 use crate::event_loop::LoopHandle;
 use crate::group::{EventLoopGroup, GroupHandle};

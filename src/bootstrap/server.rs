@@ -1,5 +1,6 @@
 //! Binding a listener, and choosing which loops accept and which serve.
 
+use std::marker::PhantomData;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::{fmt, io};
@@ -7,8 +8,9 @@ use std::{fmt, io};
 use super::acceptor::{Acceptor, Role};
 use super::handover::{Destination, Handover, Recipe};
 use super::listener::{ListenerState, ListeningSocket};
+use super::placement::{Fixed, Placement, Rebalanced};
 use super::{Listener, Workers};
-use crate::channel::{ChannelOptions, Handler};
+use crate::channel::{ChannelOptions, Handler, Movable};
 use crate::current::is_running_a_loop;
 use crate::error::{Describe, invalid};
 use crate::event_loop::start_all;
@@ -58,13 +60,15 @@ enum Shape {
 /// # io::Result::Ok(())
 /// ```
 #[must_use]
-pub struct Server<S: 'static = ()> {
+pub struct Server<S: 'static = (), P = Fixed> {
     workers: Workers<S>,
     shape: Shape,
     options: ChannelOptions,
     backlog: i32,
     max_connections: usize,
     only_v6: bool,
+    companions: Vec<Movable<S>>,
+    placement: PhantomData<fn() -> P>,
 }
 
 impl<S> Server<S> {
@@ -77,6 +81,65 @@ impl<S> Server<S> {
             backlog: 65_535,
             max_connections: usize::MAX,
             only_v6: false,
+            companions: Vec::new(),
+            placement: PhantomData,
+        }
+    }
+
+    /// Moves channels from a loop that stays busy to one of its group that does not, by the time that
+    /// each has taken. That happens about a fifth of a second after the loads part, and never while
+    /// they are even. The handler and its codec must be `Send`.
+    ///
+    /// A move changes the channel's id, so the handler is told before and after, in
+    /// [`on_moving`](Handler::on_moving) and [`on_moved`](Handler::on_moved). Handles follow it. A channel
+    /// stays while it waits for a job or [a reply](crate::Channel::pause_for_reply).
+    ///
+    /// Channels that links or a relay join move together, up to 256 of them, and stay joined. Each must
+    /// have a handler of the server's own type, or one given to [`also_moving`](Server::also_moving).
+    ///
+    /// ```
+    /// # use netloop::{Channel, EventLoopGroup, Handler, Server, codec::Raw};
+    /// # struct Echo;
+    /// # impl Handler for Echo { type Codec = Raw;
+    /// #     fn on_read(&mut self, ch: &mut Channel, _: &mut (), data: &[u8]) -> std::io::Result<()> { ch.write(data) } }
+    /// let group = EventLoopGroup::new()?;
+    /// Server::new(&group).rebalance().bind("127.0.0.1:0", |_| (Raw, Echo)).wait()?;
+    /// # std::io::Result::Ok(())
+    /// ```
+    ///
+    /// ```compile_fail,E0277
+    /// # use netloop::{Channel, EventLoopGroup, Handler, Server, codec::Raw};
+    /// struct Local(std::rc::Rc<()>);
+    /// # impl Handler for Local { type Codec = Raw;
+    /// #     fn on_read(&mut self, _: &mut Channel, _: &mut (), _: &[u8]) -> std::io::Result<()> { Ok(()) } }
+    /// let group = EventLoopGroup::new().unwrap();
+    /// Server::new(&group).rebalance().bind("127.0.0.1:0", |_| (Raw, Local(Default::default())));
+    /// ```
+    pub fn rebalance(self) -> Server<S, Rebalanced> {
+        self.copy()
+    }
+}
+
+impl<S> Server<S, Rebalanced> {
+    /// Lets channels whose handler is an `H` move too: those that the server's own are linked or
+    /// relayed to, such as upstreams, and those that have been upgraded.
+    pub fn also_moving<H: Handler<S, Codec: Send> + Send>(mut self) -> Self {
+        self.companions.push(Movable::of::<H>());
+        self
+    }
+}
+
+impl<S, P> Server<S, P> {
+    fn copy<Q>(&self) -> Server<S, Q> {
+        Server {
+            workers: self.workers.clone(),
+            shape: self.shape.clone(),
+            options: self.options.clone(),
+            backlog: self.backlog,
+            max_connections: self.max_connections,
+            only_v6: self.only_v6,
+            companions: self.companions.clone(),
+            placement: PhantomData,
         }
     }
 
@@ -138,7 +201,10 @@ impl<S> Server<S> {
         &self,
         address: impl Into<Address>,
         make: impl Fn(&Address) -> (H::Codec, H) + Send + Sync + 'static,
-    ) -> Promise<Listener> {
+    ) -> Promise<Listener>
+    where
+        P: Placement<H, S>,
+    {
         let (address, server) = (address.into(), self.clone());
         let must_offload = address.is_host() && is_running_a_loop();
         let bind =
@@ -162,7 +228,10 @@ impl<S> Server<S> {
         &self,
         socket: impl Into<OwnedFd>,
         make: impl Fn(&Address) -> (H::Codec, H) + Send + Sync + 'static,
-    ) -> Promise<Listener> {
+    ) -> Promise<Listener>
+    where
+        P: Placement<H, S>,
+    {
         let socket = Socket::from(socket.into());
         let adopt = || {
             self.check()?;
@@ -188,7 +257,10 @@ impl<S> Server<S> {
         &self,
         address: &Address,
         make: impl Fn(&Address) -> (H::Codec, H) + Send + Sync + 'static,
-    ) -> io::Result<Listener> {
+    ) -> io::Result<Listener>
+    where
+        P: Placement<H, S>,
+    {
         self.check()?;
         let mut outcome = Err(io::ErrorKind::NotFound.into());
         for candidate in address.resolve()? {
@@ -248,14 +320,19 @@ impl<S> Server<S> {
         file: Option<SocketFile>,
         inherits_options: bool,
         make: impl Fn(&Address) -> (H::Codec, H) + Send + Sync + 'static,
-    ) -> io::Result<Listener> {
+    ) -> io::Result<Listener>
+    where
+        P: Placement<H, S>,
+    {
         // Now, so that a failure reaches the caller, and the boss never waits for a thread.
         start_all(self.workers.all()).into_iter().collect::<io::Result<()>>()?;
         let local = sockets[0].local_addr()?;
         let family = Family::of_adopted(&sockets[0])?;
         let inherits_options = inherits_options && family != Family::Unix;
-        let recipe =
-            Arc::new(Recipe { options: self.options.clone(), family, inherits_options, make });
+        let own = P::movable().0.filter(|_| self.workers.all().len() > 1);
+        let movables = own.map(|own| self.companions.iter().copied().chain([own]).collect());
+        let options = self.options.clone();
+        let recipe = Arc::new(Recipe { movables, options, family, inherits_options, make });
         let shared = ListenerState::new(Address::from_raw(&local), self.max_connections, file);
         let destination = |workers: Workers<S>| -> Arc<dyn Destination> {
             Arc::new(Handover::new(workers, Arc::clone(&recipe), Arc::clone(&shared)))
@@ -290,15 +367,13 @@ impl<S> Server<S> {
     }
 }
 
-impl<S> Clone for Server<S> {
+impl<S, P> Clone for Server<S, P> {
     fn clone(&self) -> Self {
-        let (workers, shape, options) =
-            (self.workers.clone(), self.shape.clone(), self.options.clone());
-        Server { workers, shape, options, ..*self }
+        self.copy()
     }
 }
 
-impl<S> fmt::Debug for Server<S> {
+impl<S, P> fmt::Debug for Server<S, P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Server").field("workers", &self.workers).finish_non_exhaustive()
     }

@@ -12,6 +12,11 @@ pub(super) const KEPT_SLOTS: usize = 1024;
 pub(super) struct DirtyMark(bool);
 
 impl DirtyMark {
+    #[inline]
+    pub(super) fn is_set(&self) -> bool {
+        self.0
+    }
+
     /// Until this, settling the channel does not list it again.
     #[inline]
     pub(super) fn clear(&mut self) {

@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use super::{Channels, STREAM_TAG};
+use super::{Channels, DATAGRAM_TAG, STREAM_TAG};
 use crate::event_loop::{Context, Hooks};
 use crate::pipeline::CloseReason;
 use crate::sys::{Ready, Selector};
@@ -21,7 +21,8 @@ impl<S> Hooks<S> for ChannelHooks {
     fn ready(&self, cx: &mut Context<S>, state: &mut S, tag: u32, key: Key, ready: Ready) {
         match tag {
             STREAM_TAG => cx.stream_ready(state, key, ready),
-            _ => cx.datagram_ready(state, key, ready),
+            DATAGRAM_TAG => cx.datagram_ready(state, key, ready),
+            _ => {}
         }
     }
 
@@ -52,8 +53,13 @@ impl<S> Hooks<S> for ChannelHooks {
         cx.loop_handle().metrics().held_memory.set(held as u64);
     }
 
-    fn has_work(&self, cx: &Context<S>) -> bool {
-        cx.existing_channels().is_some_and(|it| it.streams.has_work() || it.datagrams.has_work())
+    fn send_replies(&self, cx: &mut Context<S>) {
+        cx.send_stream_replies();
+        cx.send_datagram_replies();
+    }
+
+    fn work_count(&self, cx: &Context<S>) -> usize {
+        cx.existing_channels().map_or(0, |it| it.streams.work_count() + it.datagrams.work_count())
     }
 
     fn register_all(&self, cx: &Context<S>, selector: &mut dyn Selector) -> io::Result<()> {
@@ -89,7 +95,7 @@ impl<S> Context<S> {
     #[inline]
     fn settle_all(&mut self, state: &mut S) {
         self.settle_streams();
-        if self.channels().datagrams.has_work() {
+        if self.channels().datagrams.work_count() > 0 {
             self.settle_datagrams(state);
         }
     }

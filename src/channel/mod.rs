@@ -26,7 +26,7 @@ pub use self::datagram::{
 use self::phase::Tally;
 use self::stream::Streams;
 pub use self::stream::{Channel, ChannelHandle, ChannelId, ChannelOptions, Handler};
-pub(crate) use self::stream::{Out, Permit, Permits, StandIn};
+pub(crate) use self::stream::{Movable, Movables, Out, Permit, Permits, StandIn};
 use crate::event_loop::Context;
 use crate::pipeline::CloseReason;
 use crate::sys::Selector;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
+use super::backlog::Backlog;
 use super::clock::{Clock, Time};
 use super::commons::Commons;
 use super::handle::LoopHandle;
@@ -14,6 +15,7 @@ use super::life::Life;
 use super::offload::Offloads;
 use super::options::LoopOptions;
 use super::shedding::Warnings;
+use super::slice::Meter;
 use super::tasks::LocalQueues;
 use super::timers::Timers;
 use super::upper::Upper;
@@ -38,6 +40,8 @@ pub struct Context<S: 'static = ()> {
     pub(super) handle: LoopHandle<S>,
     pub(super) clock: Clock,
     pub(super) tasks: LocalQueues<S>,
+    pub(super) meter: Meter,
+    pub(super) backlog: Backlog<S>,
     pub(super) timers: Timers<S>,
     pub(super) poller: Poller,
     pub(super) watches: Watches<S>,
@@ -64,6 +68,8 @@ impl<S> Context<S> {
         Context {
             clock: handle.0.clock.clone(),
             tasks: LocalQueues::new(options.max_local_tasks()),
+            meter: Meter::new(options.time_slice),
+            backlog: Backlog::new(),
             timers: Timers::new(),
             poller: Poller::new(selector, options),
             watches: Watches::new(),
@@ -92,13 +98,19 @@ impl<S> Context<S> {
     /// and to take on nothing new.
     #[inline]
     pub fn is_serving(&self) -> bool {
-        !self.life.is_draining() && !self.tasks.is_closed()
+        !self.life.is_draining() && !self.is_ending()
+    }
+
+    /// Whether the loop admits nothing more, and so is in its last moments.
+    #[inline]
+    pub(crate) fn is_ending(&self) -> bool {
+        self.tasks.is_closed()
     }
 
     /// Fails once the loop admits nothing more.
     #[inline]
     pub(crate) fn check_open(&self) -> io::Result<()> {
-        if self.tasks.is_closed() { Err(Error::ShutDown.into()) } else { Ok(()) }
+        if self.is_ending() { Err(Error::ShutDown.into()) } else { Ok(()) }
     }
 
     #[inline]
@@ -118,8 +130,10 @@ impl<S> Context<S> {
     }
 
     #[inline]
-    pub(super) fn begin_turn(&mut self, now: Time) {
+    pub(super) fn begin_turn(&mut self, now: Time, ready_keys: usize) {
         self.turn_began = now;
+        self.meter.begin_turn(now, ready_keys);
+        self.backlog.begin_turn();
         self.handle.metrics().begin_turn(now);
         self.leave_idleness();
     }
@@ -155,7 +169,15 @@ impl<S> Context<S> {
 
     #[inline]
     pub(crate) fn has_work(&self) -> bool {
-        self.has_tasks() || self.upper.hooks().is_some_and(|hooks| hooks.has_work(self))
+        self.has_tasks()
+            || !self.backlog.is_empty()
+            || self.upper.hooks().is_some_and(|hooks| hooks.work_count(self) > 0)
+    }
+
+    pub(super) fn send_replies(&mut self) {
+        if let Some(hooks) = self.upper.hooks() {
+            hooks.send_replies(self);
+        }
     }
 
     pub(crate) fn next_deadline(&mut self) -> Time {
@@ -172,6 +194,7 @@ impl<S> Context<S> {
     /// Gives back memory before a sleep.
     pub(super) fn shrink_tables(&mut self) {
         self.tasks.shrink();
+        self.backlog.shrink();
         self.timers.shrink();
         self.watches.shrink();
         self.offloads.shrink();

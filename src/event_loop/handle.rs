@@ -122,6 +122,10 @@ impl<S> LoopHandle<S> {
         self.0.metrics.snapshot(self.0.clock.now(), self.0.inbox.len())
     }
 
+    pub(crate) fn load(&self) -> f32 {
+        self.0.metrics.load(self.0.clock.now())
+    }
+
     pub(crate) fn busy_for(&self) -> std::time::Duration {
         self.0.metrics.activity(self.0.clock.now()).1
     }

@@ -31,6 +31,8 @@ pub struct Snapshot {
     pub phase: Phase,
     /// How long the current turn has been at work: large for a stuck loop, zero while it waits.
     pub busy_for: Duration,
+    /// The share of about the last tenth of a second that it has spent at work, from 0 to 1.
+    pub load: f32,
     /// Tasks waiting to run.
     pub pending_tasks: usize,
     /// Open channels and datagram sockets.
@@ -69,7 +71,12 @@ pub struct Snapshot {
     pub shed_jobs: u64,
     /// New connections that went to another loop because this one was taking none.
     pub passed_over: u64,
+    /// Channels that [rebalancing](crate::Server::rebalance) has moved away.
+    pub rebalanced: u64,
 }
+
+/// The load is taken over between one and two of these.
+pub(crate) const LOAD_WINDOW: Duration = Duration::from_millis(50);
 
 /// A figure that only the loop's thread writes.
 #[derive(Default)]
@@ -92,6 +99,13 @@ impl Figure {
     }
 }
 
+/// How long the loop had worked by some time.
+#[derive(Default)]
+struct WorkMark {
+    at: Figure,
+    worked_ns: Figure,
+}
+
 #[derive(Default)]
 pub(crate) struct Metrics {
     phase: AtomicU8,
@@ -104,6 +118,8 @@ pub(crate) struct Metrics {
     io_ns: Figure,
     task_ns: Figure,
     idle_ns: Figure,
+    /// The start of the last window, and of this one.
+    marks: [WorkMark; 2],
     pub(super) timer_lag_ns: Figure,
     longest_turn_ns: Figure,
     pub(super) panics: Figure,
@@ -115,6 +131,9 @@ pub(crate) struct Metrics {
     pub(super) shed_jobs: Figure,
     pub(super) rejections: AtomicU64,
     pub(crate) passed_over: AtomicU64,
+    pub(crate) rebalanced: Figure,
+    /// Until when it takes no more rebalanced channels, as its load does not show the last yet.
+    claimed_until: AtomicU64,
 }
 
 /// The clock's readings between the phases of one turn.
@@ -130,6 +149,11 @@ pub(super) struct TurnTimes {
 impl TurnTimes {
     pub(super) fn busy(&self) -> Duration {
         self.ended.since(self.woke)
+    }
+
+    #[inline]
+    pub(super) fn task_time(&self) -> Duration {
+        self.tasks.map_or(Duration::ZERO, |(began, ended)| ended.since(began))
     }
 
     pub(super) fn slowest_phase(&self) -> &'static str {
@@ -154,13 +178,46 @@ impl Metrics {
     #[inline]
     pub(super) fn end_turn(&self, times: &TurnTimes) {
         let busy_ns = times.ended.0.saturating_sub(times.woke.0);
-        let task_ns = times.tasks.map_or(0, |(began, ended)| nanos(ended.since(began)));
+        let task_ns = nanos(times.task_time());
+        if times.woke >= Time(self.marks[1].at.get()) + LOAD_WINDOW {
+            self.begin_window(times.woke);
+        }
         self.idle_ns.add(times.woke.0.saturating_sub(times.wait_began.0));
         self.task_ns.add(task_ns);
         self.io_ns.add(busy_ns.saturating_sub(task_ns));
         self.longest_turn_ns.set(self.longest_turn_ns.get().max(busy_ns));
         self.turns.add(1);
         self.enter(Phase::Waiting);
+    }
+
+    fn worked_ns(&self) -> u64 {
+        self.io_ns.get() + self.task_ns.get()
+    }
+
+    #[cold]
+    fn begin_window(&self, now: Time) {
+        let [last, this] = &self.marks;
+        // A window that a long sleep or a long turn has stretched is scaled back, keeping its load.
+        let (length, worked) = (now.0 - this.at.get(), self.worked_ns() - this.worked_ns.get());
+        let scale = nanos(LOAD_WINDOW) as f64 / length as f64;
+        last.at.set(now.0 - nanos(LOAD_WINDOW));
+        last.worked_ns.set(self.worked_ns() - (worked as f64 * scale) as u64);
+        this.at.set(now.0);
+        this.worked_ns.set(self.worked_ns());
+    }
+
+    pub(super) fn load(&self, now: Time) -> f32 {
+        let since = &self.marks[0];
+        let worked =
+            self.worked_ns().saturating_sub(since.worked_ns.get()) + nanos(self.activity(now).1);
+        let window = now.since(Time(since.at.get())).max(LOAD_WINDOW);
+        (worked as f32 / nanos(window) as f32).min(1.0)
+    }
+
+    /// Returns whether no other loop has claimed it lately.
+    pub(crate) fn claim(&self, now: Time) -> bool {
+        let claim = |until| (until <= now.0).then_some((now + 2 * LOAD_WINDOW).0);
+        self.claimed_until.fetch_update(Relaxed, Relaxed, claim).is_ok()
     }
 
     /// What the loop is doing, and for how long its turn has been at work.
@@ -177,6 +234,7 @@ impl Metrics {
         Snapshot {
             phase,
             busy_for,
+            load: self.load(now),
             pending_tasks: queued_tasks + self.local_tasks.get() as usize,
             channels: self.channels.get() as usize,
             queued_output: self.queued_output.get() as usize,
@@ -195,6 +253,7 @@ impl Metrics {
             shed_for_memory: self.shed_for_memory.get(),
             shed_for_descriptors: self.shed_for_descriptors.get(),
             shed_jobs: self.shed_jobs.get(),
+            rebalanced: self.rebalanced.get(),
             passed_over: self.passed_over.load(Relaxed),
         }
     }

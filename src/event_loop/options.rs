@@ -42,6 +42,7 @@ pub(super) type SelectorProvider = Maker<io::Result<Box<dyn Selector>>>;
 #[must_use]
 pub struct LoopOptions<S: 'static = ()> {
     pub(super) io_ratio: u8,
+    pub(super) time_slice: Duration,
     max_pending_tasks: Option<usize>,
     task_queue: Option<Maker<Box<dyn TaskQueue<S>>>>,
     pub(super) when_full: WhenFull<S>,
@@ -62,6 +63,7 @@ impl<S> LoopOptions<S> {
     pub fn new() -> LoopOptions<S> {
         LoopOptions {
             io_ratio: 50,
+            time_slice: Duration::from_micros(100),
             max_pending_tasks: None,
             task_queue: None,
             when_full: WhenFull::Wait,
@@ -78,12 +80,20 @@ impl<S> LoopOptions<S> {
         }
     }
 
-    /// Sets the share of a busy turn that goes to I/O and not to tasks, from 1 to 100 (default 50).
+    /// Sets the share of a busy loop's time that goes to I/O and not to tasks, from 1 to 100 (default
+    /// 50).
     ///
-    /// Each queue always gets 64 tasks, and tasks get at most about a millisecond. As in Netty, 100
-    /// turns the balancing off: every task that was waiting runs.
+    /// It holds over many [slices](Self::time_slice), while both want more. As in Netty, 100 turns the
+    /// balancing off: every task that was waiting runs.
     pub fn io_ratio(mut self, percent: u8) -> Self {
         self.io_ratio = percent;
+        self
+    }
+
+    /// Sets how long one channel, producer or queue of tasks may keep the rest of the loop waiting,
+    /// from 1 µs to 1 s (default 100 µs). A callback is never interrupted, so it can overrun this.
+    pub fn time_slice(mut self, length: Duration) -> Self {
+        self.time_slice = length;
         self
     }
 
@@ -189,6 +199,10 @@ impl<S> LoopOptions<S> {
 
     pub(super) fn check(&self) -> io::Result<()> {
         check_io_ratio(self.io_ratio)?;
+        if !(Duration::from_micros(1)..=Duration::from_secs(1)).contains(&self.time_slice) {
+            let length = self.time_slice;
+            return Err(invalid(format!("time_slice must be from 1 µs to 1 s, not {length:?}")));
+        }
         if let (Some(count), None) = (self.max_pending_tasks, &self.task_queue)
             && !(16..=MOST_PENDING_TASKS).contains(&count)
         {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
+use super::backlog::Grant;
 use super::clock::{Clock, Throttle, Time};
 use super::commons::Commons;
 use super::context::Context;
@@ -13,7 +14,8 @@ use super::handle::{LoopHandle, Shared};
 use super::life::ShutdownReport;
 use super::metrics::{Phase, TurnTimes};
 use super::options::LoopOptions;
-use super::tasks::TaskCounts;
+use super::slice::{Slice, Worker};
+use super::tasks::{Allowance, TaskCounts};
 use super::wait::Waiter;
 use super::watch;
 use crate::current::{Owning, Running};
@@ -214,10 +216,17 @@ impl<S> EventLoop<S> {
                 return wait_began;
             }
         };
-        self.cx.begin_turn(woke);
+        self.cx.begin_turn(woke, self.keys.len());
 
-        let had_io = self.dispatch();
-        let (ran, tasks) = self.run_timers_and_tasks(woke, had_io);
+        let dispatched = self.dispatch();
+        let grant = self.cx.choose_grant(dispatched);
+        if grant != Grant::Nothing {
+            self.cx.send_replies();
+        }
+        if let Grant::Io(line, time) = grant {
+            self.cx.serve_line(&mut self.state, line, time);
+        }
+        let (ran, tasks) = self.run_timers_and_tasks(grant, dispatched);
         self.cx.advance_shutdown(&mut self.state, ran);
         if let Some(hooks) = self.cx.upper.hooks() {
             self.cx.handle.metrics().enter(Phase::Flush);
@@ -232,9 +241,9 @@ impl<S> EventLoop<S> {
         ended
     }
 
-    /// Calls the handler of each ready key. Returns whether there was any.
+    /// Calls the handler of each ready key. Returns how many there were.
     #[inline]
-    fn dispatch(&mut self) -> bool {
+    fn dispatch(&mut self) -> usize {
         let (cx, state) = (&mut self.cx, &mut self.state);
         while let Some((token, error)) = self.keys.pop_refused() {
             match (Key::from_token(token), cx.upper.hooks()) {
@@ -243,35 +252,46 @@ impl<S> EventLoop<S> {
                 (_, None) => {}
             }
         }
-        let mut had_io = false;
-        for (token, ready) in self.keys.iter() {
+        let (mut slice, mut count) = (Slice::new(Worker::Flush, cx.slice_length()), 0);
+        // The selector's own keys have done their job by ending the wait.
+        for (token, ready) in self.keys.iter().filter(|&(token, _)| ReadyKeys::is_descriptor(token))
+        {
+            // One by one is 2% dearer, and by the turn's end the sockets would have left the cache.
+            if count > 0 && cx.is_spent(&mut slice) {
+                cx.send_replies();
+                slice.extend_to(cx.read_clock() + cx.slice_length());
+            }
             match (Key::from_token(token), cx.upper.hooks()) {
                 ((watch::TAG, key), _) => cx.dispatch_source(key, ready, state),
-                ((tag @ (1 | 2), key), Some(hooks)) => hooks.ready(cx, state, tag, key, ready),
-                // The selector's own keys have done their job by ending the wait.
-                _ => continue,
+                ((tag, key), Some(hooks)) => hooks.ready(cx, state, tag, key, ready),
+                (_, None) => {}
             }
-            had_io = true;
+            count += 1;
         }
-        had_io
+        count
     }
 
     /// Returns how many tasks ran; and when the phase began and ended, if it had anything to do.
     #[inline]
     fn run_timers_and_tasks(
         &mut self,
-        woke: Time,
-        had_io: bool,
+        grant: Grant,
+        dispatched: usize,
     ) -> (TaskCounts, Option<(Time, Time)>) {
         let (cx, state) = (&mut self.cx, &mut self.state);
-        if !cx.timers.may_be_due(woke) && !cx.has_tasks() {
+        let woke = cx.turn_began();
+        if !cx.timers.may_be_due(woke) && !cx.has_tasks() && !cx.tasks.is_behind() {
             return Default::default();
         }
         cx.handle.metrics().enter(Phase::Tasks);
-        let began = if had_io { cx.clock.now() } else { woke };
-        let until = cx.task_deadline(began, had_io.then(|| began.since(woke)));
-        cx.run_timers(state, began, until);
-        let ran = cx.run_tasks(state, until);
+        let began = if dispatched == 0 && grant == Grant::Nothing { woke } else { cx.read_clock() };
+        let allowance = match grant {
+            _ if cx.handle.io_ratio() == 100 => Allowance::Unlimited,
+            Grant::Tasks(time) => Allowance::Granted(time),
+            _ => Allowance::NewWork,
+        };
+        cx.run_timers(state, began, allowance);
+        let ran = cx.run_tasks(state, allowance);
         let ended = cx.clock.now();
         self.waiter.record_tasks(ran);
         (ran, Some((began, ended)))
@@ -279,6 +299,7 @@ impl<S> EventLoop<S> {
 
     #[inline]
     fn record_turn(&mut self, times: &TurnTimes) {
+        self.cx.record_shares(times);
         let shared = &self.cx.handle.0;
         shared.metrics.local_tasks.set(self.cx.tasks.len() as u64);
         shared.metrics.timers.set(self.cx.timers.len() as u64);

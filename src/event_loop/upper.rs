@@ -18,8 +18,11 @@ pub(crate) trait Hooks<S> {
     /// The turn is ending.
     fn end_turn(&self, cx: &mut Context<S>, state: &mut S);
 
-    /// Whether `end_turn` has anything to do.
-    fn has_work(&self, cx: &Context<S>) -> bool;
+    /// Sends what the ready keys have been answered with so far, and does nothing else.
+    fn send_replies(&self, cx: &mut Context<S>);
+
+    /// How many things `end_turn` has to do.
+    fn work_count(&self, cx: &Context<S>) -> usize;
 
     /// The selector is being replaced by `selector`.
     fn register_all(&self, cx: &Context<S>, selector: &mut dyn Selector) -> io::Result<()>;

@@ -66,7 +66,9 @@ impl Chooser for RoundRobin {
     }
 }
 
-/// Takes the loop with the fewest channels and pending tasks, and rotates among equals.
+/// Takes the loop with the fewest channels and pending tasks, and rotates among equals. But a loop
+/// that is over half [loaded](Snapshot::load) comes after those that are not, as does one over three
+/// quarters.
 #[derive(Debug, Default)]
 pub struct LeastLoaded {
     first: RoundRobin,
@@ -77,7 +79,9 @@ impl Chooser for LeastLoaded {
         let first = self.first.choose(loops, key);
         let load = |&index: &usize| {
             let snapshot = loops.snapshot(index);
-            snapshot.channels + snapshot.pending_tasks
+            // In steps, or a burst would all go to one loop before its load had shown.
+            let step = u8::from(snapshot.load > 0.5) + u8::from(snapshot.load > 0.75);
+            (step, snapshot.channels + snapshot.pending_tasks)
         };
         (first..loops.count).chain(0..first).min_by_key(load).unwrap_or(first)
     }

@@ -29,6 +29,8 @@ pub enum Event {
     Timeout(Timeout),
     /// See [`on_user_event`](crate::Handler::on_user_event).
     User(Box<dyn Any>),
+    /// See [`on_moving`](crate::Handler::on_moving).
+    Moving,
     /// See [`on_moved`](crate::Handler::on_moved).
     Moved,
     /// See [`on_drain`](crate::Handler::on_drain).

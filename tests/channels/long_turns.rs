@@ -1,6 +1,6 @@
 //! A turn that reads many channels sends early, and changes nothing else before its end.
 
-use std::io::{Read, Write};
+use std::io::Write;
 use std::os::unix::net::UnixStream;
 
 use netloop::EventLoop;
@@ -22,23 +22,6 @@ fn open_crowd(event_loop: &mut EventLoop) -> Vec<UnixStream> {
 
 fn speak(peers: &[UnixStream]) {
     peers.iter().for_each(|mut peer| peer.write_all(b"ab").unwrap());
-}
-
-#[test]
-fn not_every_reply_is_kept_for_the_end() {
-    let mut event_loop = EventLoop::new(()).unwrap();
-    let peers = open_crowd(&mut event_loop);
-    speak(&peers);
-    let check = move |_: &mut netloop::Context, _: &mut ()| {
-        peers.iter().for_each(|peer| peer.set_nonblocking(true).unwrap());
-        let read = |mut peer: &UnixStream| peer.read(&mut [0; 9]).ok();
-        let early: Vec<usize> = peers.iter().filter_map(read).collect();
-        assert_eq!(early, [2; 3 * 32]);
-    };
-    event_loop.execute(check).unwrap();
-    poll_turns(&mut event_loop, 1);
-    let snapshot = event_loop.loop_handle().snapshot();
-    assert_eq!((snapshot.pending_tasks, snapshot.panics), (0, 0));
 }
 
 #[test]

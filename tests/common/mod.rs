@@ -81,6 +81,11 @@ pub fn assert_goes_quiet<S>(event_loop: &LoopHandle<S>) {
     });
 }
 
+/// For a test that counts what one turn does, which otherwise depends on the machine's speed.
+pub fn unsliced<S>() -> netloop::LoopOptions<S> {
+    netloop::LoopOptions::new().time_slice(Duration::from_secs(1))
+}
+
 pub fn poll_turns<S>(event_loop: &mut EventLoop<S>, count: usize) {
     for _ in 0..count {
         turn(event_loop, Duration::ZERO);

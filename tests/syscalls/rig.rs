@@ -10,7 +10,9 @@ use netloop::codec::Raw;
 use netloop::{Channel, CloseReason, Context, EventLoopGroup, Handler, Server, Threads};
 use nix::errno::Errno;
 
-use crate::common::{PATIENCE, address_of, in_own_process, ms, open_fds, resolve, wait_until};
+use crate::common::{
+    PATIENCE, address_of, in_own_process, ms, open_fds, resolve, unsliced, wait_until,
+};
 use crate::observer::{Fault, Observer};
 
 pub const ALWAYS: std::ops::Range<usize> = 0..usize::MAX;
@@ -62,7 +64,8 @@ impl Rig {
         let observer = Observer::default();
         let for_loop = observer.clone();
         let threads = Threads::default().on_start(move |_| for_loop.attach());
-        let group = EventLoopGroup::builder().threads(1).thread_factory(threads).build().unwrap();
+        let builder = EventLoopGroup::builder().threads(1).options(unsliced());
+        let group = builder.thread_factory(threads).build().unwrap();
         group.next().start().unwrap();
         let (closes, closed) = mpsc::channel();
         Rig { group, observer, closes, closed }

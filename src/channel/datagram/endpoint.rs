@@ -12,6 +12,7 @@ use crate::channel::phase::{Awaits, Drain, Phase, RETRY_DELAY};
 use crate::error::{Describe, Error, invalid};
 use crate::event_loop::{Time, TimerId};
 use crate::pipeline::CloseReason;
+use crate::sys::datagram::BATCH;
 use crate::sys::socket::{Domain, Socket};
 use crate::sys::{Interest, local_ip};
 use crate::wire::{Progress, SocketFile};
@@ -25,6 +26,14 @@ pub(super) enum Fate {
     Close,
     Detach,
     Cut(CloseReason),
+}
+
+/// How a socket is read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Reading {
+    WhenReady,
+    /// It has spent its slice, and waits in the backlog.
+    InTurn,
 }
 
 pub(super) struct Endpoint<S: 'static> {
@@ -47,6 +56,9 @@ pub(super) struct Endpoint<S: 'static> {
     pub(super) drain: Drain,
     pub(super) registered: Interest,
     pub(super) is_paused: bool,
+    pub(super) reading: Reading,
+    /// How many datagrams one receive takes: as many as its handler has lately dealt with in a slice.
+    pub(super) batch_len: usize,
     pub(super) owes_open: bool,
     pub(super) dirty: DirtyMark,
     pub(super) charge: Charge,
@@ -84,6 +96,8 @@ impl<S> Endpoint<S> {
             drain: Drain::NotBegun,
             registered: Interest::READ,
             is_paused: false,
+            reading: Reading::WhenReady,
+            batch_len: BATCH,
             owes_open: true,
             dirty: DirtyMark::default(),
             charge: Charge::default(),

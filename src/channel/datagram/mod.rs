@@ -53,8 +53,8 @@ impl<S> Datagrams<S> {
     }
 
     #[inline]
-    pub(super) fn has_work(&self) -> bool {
-        self.dirty.len() > 0
+    pub(super) fn work_count(&self) -> usize {
+        self.dirty.len()
     }
 
     fn insert(&mut self, endpoint: Endpoint<S>, selector: &mut dyn Selector) -> io::Result<Key> {

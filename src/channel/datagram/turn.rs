@@ -5,22 +5,19 @@ use std::os::fd::AsFd;
 
 use arrayvec::ArrayVec;
 
-use super::endpoint::{Endpoint, Fate};
+use super::endpoint::{Endpoint, Fate, Reading};
 use super::{DatagramHandler, DatagramPeer, DatagramSocket, Packet};
 use crate::channel::DATAGRAM_TAG;
 use crate::channel::lift::with_handler;
 use crate::channel::memory::Side;
 use crate::channel::phase::{Awaits, Drain, Phase};
 use crate::error::{Error, describe};
-use crate::event_loop::{Context, Time};
+use crate::event_loop::{Context, Line, Time, Worker};
 use crate::pipeline::CloseReason;
 use crate::sys::datagram::{self, BATCH};
 use crate::sys::{Interest, Ready, Trigger};
 use crate::table::Key;
 use crate::wire::Address;
-
-/// One socket's share of a turn.
-const PACKETS_PER_TURN: usize = 64;
 
 /// How many datagrams are delivered ahead of `on_drain`: more than a default socket buffer holds.
 const PACKETS_BEFORE_DRAIN: usize = 4096;
@@ -80,7 +77,7 @@ impl<S> Context<S> {
             self.flush_datagrams(key, now, true);
         }
         if ready.contains(Ready::READ) {
-            self.receive_up_to(PACKETS_PER_TURN, state, key);
+            self.receive_for_a_slice(state, key);
         }
         if ready.contains(Ready::ERROR) && !interest.is_empty() {
             // First, so that `on_error` can read the kernel's queue of errors itself.
@@ -91,32 +88,48 @@ impl<S> Context<S> {
         }
     }
 
-    fn receive_up_to(&mut self, packets: usize, state: &mut S, key: Key) {
-        for _ in 0..packets / BATCH {
-            if !self.receive_packets(state, key) {
-                break;
+    fn receive_for_a_slice(&mut self, state: &mut S, key: Key) {
+        if self.endpoint(key).is_none_or(|endpoint| endpoint.reading == Reading::InTurn) {
+            return;
+        }
+        let mut slice = self.begin_slice(Worker::Socket, self.slice_length());
+        while self.receive_packets(state, key).is_some() {
+            if self.must_yield(&mut slice) {
+                self.channels().datagrams.change(key, |it| it.reading = Reading::InTurn);
+                return self.wait_in(Line::Sockets, move |cx, state| {
+                    cx.channels().datagrams.change(key, |it| it.reading = Reading::WhenReady);
+                    cx.receive_for_a_slice(state, key);
+                });
             }
         }
     }
 
-    /// Returns whether there may be more.
-    fn receive_packets(&mut self, state: &mut S, key: Key) -> bool {
+    fn receive_before_drain(&mut self, state: &mut S, key: Key) {
+        let mut received = 0;
+        while received < PACKETS_BEFORE_DRAIN
+            && let Some(count) = self.receive_packets(state, key)
+        {
+            received += count;
+        }
+    }
+
+    /// Returns how many it has delivered, if there may be more.
+    fn receive_packets(&mut self, state: &mut S, key: Key) -> Option<usize> {
         let datagrams = &mut self.channels().datagrams;
-        let Some(endpoint) = datagrams.endpoints.get(key).filter(|e| e.is_open() && !e.is_paused)
-        else {
-            return false;
-        };
+        let endpoint = datagrams.endpoints.get(key).filter(|it| it.is_open() && !it.is_paused)?;
+        let batch_len = endpoint.batch_len;
         let slot_bytes = endpoint.options.max_datagram;
         let mut buffer = std::mem::take(&mut datagrams.buffer);
         if buffer.len() < slot_bytes * BATCH {
             buffer = vec![0; slot_bytes * BATCH];
         }
         let mut batch = ArrayVec::new();
-        let slots = (&mut buffer[..], slot_bytes);
+        let slots = (&mut buffer[..slot_bytes * batch_len], slot_bytes);
         let result =
             datagram::receive_batch(&endpoint.socket, endpoint.is_wildcard, slots, &mut batch);
         datagrams.has_swollen |=
             batch.iter().map(|packet| packet.len).sum::<usize>() > KEPT_QUEUE_BYTES;
+        let began = (batch.len() > 1 || batch_len < BATCH).then(|| self.clock().now());
         for (received, slot) in batch.iter().zip(buffer.chunks(slot_bytes)) {
             let (data, address) = (&slot[..received.len], Address::from_raw(&received.from));
             let from = &DatagramPeer { address, local_ip: received.local_ip };
@@ -126,6 +139,9 @@ impl<S> Context<S> {
                     socket.cx.channels().datagrams.change(key, |e| e.queue.errors.push_back(error));
                 }
             });
+        }
+        if let Some(began) = began.filter(|_| !batch.is_empty()) {
+            self.fit_batch_to_slice(key, batch.len(), began);
         }
         let datagrams = &mut self.channels().datagrams;
         datagrams.buffer = buffer;
@@ -137,7 +153,21 @@ impl<S> Context<S> {
             }
             Ok(()) => {}
         }
-        batch.is_full()
+        (batch.len() == batch_len).then_some(batch_len)
+    }
+
+    /// A datagram that has been received is delivered at once, so a slice can end only between batches.
+    fn fit_batch_to_slice(&mut self, key: Key, delivered: usize, began: Time) {
+        let (took, slice) = (self.clock().now().since(began), self.slice_length());
+        let fitting = (slice * delivered as u32).div_duration_f32(took) as usize;
+        self.endpoint(key).into_iter().for_each(|it| it.batch_len = fitting.clamp(1, BATCH));
+    }
+
+    pub(in crate::channel) fn send_datagram_replies(&mut self) {
+        for index in 0..self.channels().datagrams.dirty.len() {
+            let key = self.channels().datagrams.dirty.get(index);
+            key.into_iter().for_each(|key| self.flush_datagrams(key, self.turn_began(), false));
+        }
     }
 
     pub(super) fn flush_datagrams(&mut self, key: Key, now: Time, reopens: bool) {
@@ -186,7 +216,7 @@ impl<S> Context<S> {
             let Some(key) = self.channels().datagrams.dirty.pop() else { break };
             self.open_datagram(state, key);
             if self.endpoint(key).is_some_and(|endpoint| endpoint.drain == Drain::Reading) {
-                self.receive_up_to(PACKETS_BEFORE_DRAIN, state, key);
+                self.receive_before_drain(state, key);
                 self.channels().datagrams.change(key, |endpoint| endpoint.drain = Drain::Told);
                 self.call_datagram(key, |handler, socket| {
                     if let Err(error) = handler.on_drain(socket, state) {
@@ -211,7 +241,8 @@ impl<S> Context<S> {
         channels.account.charge(&mut endpoint.charge, owner, Side::Output, usage, now);
         datagrams.has_swollen |= endpoint.queue.footprint() > KEPT_QUEUE_BYTES;
         let mut interest = Interest::empty();
-        interest.set(Interest::READ, endpoint.is_open() && !endpoint.is_paused);
+        let is_asking = !endpoint.is_paused && endpoint.reading == Reading::WhenReady;
+        interest.set(Interest::READ, endpoint.is_open() && is_asking);
         interest.set(Interest::WRITE, endpoint.awaits == Awaits::Writable);
         match endpoint.phase() {
             Phase::Ended => self.remove_datagram(state, key),

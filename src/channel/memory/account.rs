@@ -100,6 +100,11 @@ impl Account {
         MailboxShare::new(Arc::clone(&self.pool))
     }
 
+    /// Whether memory can be spent on what only shortens a wait.
+    pub(crate) fn has_ample_room(&self) -> bool {
+        self.pool.is_under_half()
+    }
+
     /// Whether there may be something to shed.
     #[inline]
     pub(crate) fn is_pressed(&self) -> bool {

@@ -55,6 +55,10 @@ impl MemoryPool {
         self.limit / 2
     }
 
+    pub(super) fn is_under_half(&self) -> bool {
+        self.used.load(Relaxed) < self.limit / 2
+    }
+
     pub(super) fn excess(&self) -> usize {
         let excused = self.condemned.load(Relaxed).min(self.most_excused());
         self.used.load(Relaxed).saturating_sub(excused).saturating_sub(self.limit)

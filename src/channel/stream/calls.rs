@@ -124,8 +124,8 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
         ChannelId::new(self.cx.loop_id(), self.key)
     }
 
-    /// Encodes a message into the output, which is sent by the end of the turn. A large write to an
-    /// empty queue may be sent at once, and a turn that reads many channels sends several times.
+    /// Encodes a message into the output, which is sent at the end of the turn; on a busy loop, within
+    /// a few turns. A large write to an empty queue may be sent at once.
     ///
     /// # Errors
     ///
@@ -206,10 +206,15 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
     /// Returns whether the channel takes writes and its output is within the
     /// [water marks](ChannelOptions::water_marks). A producer stops when it is not, and goes on in
     /// [`on_writability`](Handler::on_writability).
+    ///
+    /// That also shares the loop. Within `on_writability`, and in any callback that has sent a high
+    /// mark's worth, the channel turns unwritable once the [slice](crate::LoopOptions::time_slice) is spent.
     #[inline]
     pub fn is_writable(&self) -> bool {
-        let state = &self.conn().stream.state;
-        state.takes_writes() && state.outflow.is_writable()
+        let (conn, state) = (self.conn(), &self.conn().stream.state);
+        state.takes_writes()
+            && state.outflow.is_writable()
+            && !self.cx.is_out_of_time(self.key, conn)
     }
 
     /// Returns about how many bytes have been written and have not reached the kernel.

@@ -6,7 +6,7 @@ use std::io;
 use super::calls::Channel;
 use super::state::Activity;
 use crate::error::{Error, invalid};
-use crate::event_loop::Context;
+use crate::event_loop::{Context, Slice};
 use crate::pipeline::{CloseReason, Event, HangUp, Input, Pipeline, ScratchBuffers, Timeout};
 use crate::sys::AnyBox;
 use crate::table::Key;
@@ -79,7 +79,8 @@ pub trait Handler<S: 'static = ()>: 'static {
     }
 
     /// The output has passed the high water mark (`false`), or fallen to the low one (`true`). Each
-    /// crossing is told, so [`Channel::is_writable`] may have changed again since.
+    /// crossing is told, so [`Channel::is_writable`] may have changed again since. A producer that has
+    /// spent its time slice is told both.
     fn on_writability(
         &mut self,
         ch: &mut Channel<'_, Out<Self, S>, S>,
@@ -152,8 +153,19 @@ pub trait Handler<S: 'static = ()>: 'static {
         Ok(())
     }
 
-    /// [`Channel::move_to`] is done, and the channel has a new id. It is on its old loop again if
-    /// the other had shut down.
+    /// [Rebalancing](crate::Server::rebalance) is about to move the channel, and its id will go stale:
+    /// take it out of this loop's state. [`on_moved`](Self::on_moved) follows, unless it closes.
+    fn on_moving(
+        &mut self,
+        ch: &mut Channel<'_, Out<Self, S>, S>,
+        state: &mut S,
+    ) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// [`Channel::move_to`] or a rebalancing is done, and the channel has a new id, as have those that
+    /// came with it: see [`Channel::moved_id`]. It is on its old loop again if the other had shut down,
+    /// or if [`on_moving`](Self::on_moving) began something that cannot move, such as a job.
     fn on_moved(&mut self, ch: &mut Channel<'_, Out<Self, S>, S>, state: &mut S) -> io::Result<()> {
         Ok(())
     }
@@ -265,6 +277,7 @@ pub(super) struct Batch<'a> {
     pub(super) is_replaced: bool,
     pub(super) max_frame: usize,
     pub(super) had_message: bool,
+    pub(super) slice: &'a mut Slice,
 }
 
 /// Why decoding has stopped.
@@ -272,6 +285,7 @@ pub(super) struct Batch<'a> {
 pub(super) enum Stopped {
     NeedsMore,
     Held,
+    OutOfTime,
 }
 
 pub(super) trait AnyHandler<S>: Any {
@@ -343,6 +357,13 @@ impl<S: 'static, H: Handler<S>> AnyHandler<S> for H {
                 None if shown.len() < most_shown => return Ok(Stopped::NeedsMore),
                 None => return Err(Error::FrameTooLong { limit: batch.max_frame }.into()),
             }
+            if !batch.bytes.is_empty()
+                && cx.must_yield(batch.slice)
+                && !batch.is_last
+                && cx.may_interrupt_batch(key)
+            {
+                return Ok(Stopped::OutOfTime);
+            }
         }
     }
 
@@ -372,6 +393,7 @@ impl<S: 'static, H: Handler<S>> AnyHandler<S> for H {
             Some(Event::Timer) => self.on_timer(ch, state),
             Some(Event::Timeout(timeout)) => self.on_timeout(ch, state, timeout),
             Some(Event::User(event)) => self.on_user_event(ch, state, event),
+            Some(Event::Moving) => self.on_moving(ch, state),
             Some(Event::Moved) => self.on_moved(ch, state),
             Some(Event::Drain) => self.on_drain(ch, state),
         }

@@ -7,6 +7,7 @@
 //! Each folder imports only those before it in this order: `state`, `io`, `remote`, `life`.
 
 mod calls;
+mod flush;
 mod handler;
 mod holds;
 mod io;
@@ -14,25 +15,29 @@ mod life;
 mod links;
 mod notices;
 mod options;
+mod producers;
 mod remote;
 mod settle;
 mod state;
+mod turns;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 pub use self::calls::{Channel, ChannelId};
+use self::flush::Replies;
 pub use self::handler::Handler;
 pub(crate) use self::handler::Out;
 use self::handler::{AnyHandler, AnyPipeline, Parts};
 use self::holds::{Job, UserHolds};
 use self::io::Relay;
-use self::life::{Departure, Dial, LookUps, SilentChannels};
-pub(crate) use self::life::{Permit, Permits, StandIn};
+use self::life::{Balancer, Departure, Dial, LookUps, MovedIds, SilentChannels};
+pub(crate) use self::life::{Movable, Movables, Permit, Permits, StandIn};
 use self::links::Links;
 use self::notices::{Notice, QueuedNotices};
 pub use self::options::ChannelOptions;
+use self::producers::{Burst, Producers};
 pub use self::remote::ChannelHandle;
 use self::remote::Mailbox;
 use self::settle::Registration;
@@ -67,10 +72,12 @@ struct Common<S: 'static> {
     /// It wraps: a false match only costs a copy.
     turn: u16,
     dirty: DirtyList,
-    /// How many of those, from the front, have had their output sent early in this turn.
-    flushed: usize,
-    reads_since_flush: usize,
+    replies: Replies,
     notices: VecDeque<(Key, Notice<S>)>,
+    /// The notices of channels that wait in the middle of a batch.
+    parked: BTreeMap<Key, Vec<Notice<S>>>,
+    producers: Producers,
+    balancer: Balancer,
     /// The channel whose input is being answered.
     replying: Option<Key>,
     /// Whether there are bytes behind the message that is being answered.
@@ -113,6 +120,9 @@ struct Conn<S: 'static> {
     notices: QueuedNotices,
     /// The `Common::turn` in which a write last went past its queue.
     sent_directly_in: u16,
+    /// It wraps.
+    slices_waited: u8,
+    burst: Burst,
 }
 
 /// The extras that can move to another thread.
@@ -127,6 +137,8 @@ struct PortableExtras<S: 'static> {
     /// Why the output is broken.
     output_error: Option<std::io::Error>,
     mailbox: Option<Arc<Mailbox<S>>>,
+    /// Set by a server that rebalances.
+    movables: Option<Movables<S>>,
     /// Called once it is connected and through its handshakes, or never will be.
     on_ready: Option<Box<dyn FnOnce(std::io::Result<()>) + Send>>,
 }
@@ -140,6 +152,7 @@ struct Extras<S: 'static> {
     dial: Option<Box<Dial>>,
     upgrade: Option<Parts<S>>,
     departure: Option<Box<Departure<S>>>,
+    moved_ids: Option<MovedIds>,
     job: Option<Job>,
     links: Links,
     relay: Option<Relay>,
@@ -156,6 +169,7 @@ struct Entry<'a, S: 'static> {
     common: &'a mut Common<S>,
     account: &'a mut Account,
     turn_began: Time,
+    step: u32,
 }
 
 impl<S> Streams<S> {
@@ -165,8 +179,10 @@ impl<S> Streams<S> {
             clock,
             turn: 0,
             dirty: DirtyList::default(),
-            flushed: 0,
-            reads_since_flush: 0,
+            replies: Replies::default(),
+            parked: BTreeMap::new(),
+            producers: Producers::new(),
+            balancer: Balancer::new(),
             notices: VecDeque::new(),
             replying: None,
             has_more_input: false,
@@ -204,8 +220,8 @@ impl<S> Streams<S> {
     }
 
     #[inline]
-    pub(super) fn has_work(&self) -> bool {
-        self.common.dirty.len() > 0 || self.has_notices()
+    pub(super) fn work_count(&self) -> usize {
+        self.common.dirty.len() + self.common.notices.len() + self.common.producers.work_count()
     }
 
     pub(super) fn register_all(&self, selector: &mut dyn Selector) -> std::io::Result<()> {
@@ -259,6 +275,7 @@ impl<S> Default for PortableExtras<S> {
             input_error: None,
             output_error: None,
             mailbox: None,
+            movables: None,
             on_ready: None,
         }
     }
@@ -273,6 +290,7 @@ impl<S> Default for Extras<S> {
             dial: None,
             upgrade: None,
             departure: None,
+            moved_ids: None,
             job: None,
             links: Links::default(),
             relay: None,
@@ -295,6 +313,8 @@ impl<S> Conn<S> {
             active_at: CoarseTime::default(),
             notices: QueuedNotices::default(),
             sent_directly_in: u16::MAX,
+            slices_waited: 0,
+            burst: Burst::default(),
         }
     }
 
@@ -349,6 +369,7 @@ impl<S> Entry<'_, S> {
             common: self.common,
             account: self.account,
             turn_began: self.turn_began,
+            step: self.step,
         }
     }
 
@@ -434,11 +455,14 @@ impl<S> Context<S> {
 
     #[inline(always)]
     fn entry_and_selector(&mut self, key: Key) -> Option<(Entry<'_, S>, &mut dyn Selector)> {
-        let turn_began = self.turn_began();
+        let (turn_began, step) = (self.turn_began(), self.step());
         let (upper, selector) = self.upper_and_selector();
         let channels = upper.get_mut::<Channels<S>>()?;
         let (streams, account) = (&mut channels.streams, &mut channels.account);
         let conn = streams.table.get_mut(key)?;
-        Some((Entry { key, conn, common: &mut streams.common, account, turn_began }, selector))
+        Some((
+            Entry { key, conn, common: &mut streams.common, account, turn_began, step },
+            selector,
+        ))
     }
 }

@@ -4,13 +4,17 @@ use std::any::Any;
 use std::io;
 
 use super::handler::AnyHandler;
+use super::io::ReadCause;
 use super::state::Hold;
 use super::{Conn, Entry};
 use crate::channel::lift::with_handler;
 use crate::error::Error;
-use crate::event_loop::Context;
+use crate::event_loop::{Context, Worker};
 use crate::pipeline::{CloseReason, Event};
 use crate::table::Key;
+
+/// Past this many, notices are delivered whatever the time. Nothing else slows those who raise them.
+pub(super) const MOST_WAITING_NOTICES: usize = 16_384;
 
 /// Is given the handler, as its own type.
 pub(super) type Visit<S> = dyn FnOnce(&mut dyn Any, &mut Context<S>, &mut S) -> io::Result<()>;
@@ -43,12 +47,17 @@ impl<S> From<Event> for Notice<S> {
 pub(super) struct QueuedNotices {
     count: u32,
     has_resume: bool,
+    has_readable: bool,
 }
 
 impl QueuedNotices {
     #[inline]
     pub(super) fn any(&self) -> bool {
         self.count > 0
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.count as usize
     }
 }
 
@@ -61,6 +70,29 @@ impl<S> Entry<'_, S> {
     pub(super) fn notify_resume(&mut self) {
         if !std::mem::replace(&mut self.conn.notices.has_resume, true) {
             self.notify(Notice::Resume);
+        }
+    }
+
+    pub(super) fn notify_readable(&mut self) {
+        if !std::mem::replace(&mut self.conn.notices.has_readable, true) {
+            self.notify(Notice::Readable);
+        }
+    }
+
+    /// Whether a callback now would overtake nothing.
+    pub(super) fn may_be_told_now(&self) -> bool {
+        !self.conn.notices.any() && !self.is_in_batch()
+    }
+
+    pub(super) fn is_in_batch(&self) -> bool {
+        self.state().inflow.is_held_by(Hold::TurnInBatch)
+    }
+
+    /// If its batch is over, puts them back ahead of its later ones.
+    pub(super) fn release_parked_notices(&mut self) {
+        if !self.is_in_batch() {
+            let parked = self.common.parked.remove(&self.key).into_iter().flatten();
+            parked.rev().for_each(|notice| self.common.notices.push_front((self.key, notice)));
         }
     }
 
@@ -85,6 +117,7 @@ impl<S> Context<S> {
         key: Key,
         f: impl FnOnce(&mut dyn AnyHandler<S>, &mut Context<S>, &mut S) -> io::Result<()>,
     ) {
+        let began = self.streams().common.balancer.is_timing().then(|| self.clock().now());
         let outcome = with_handler(
             self,
             #[inline(always)]
@@ -97,6 +130,9 @@ impl<S> Context<S> {
                 }
             },
         );
+        if let Some(began) = began {
+            self.count_work(key, began);
+        }
         if let Err(panic) = outcome {
             self.fail_channel(key, panic);
         }
@@ -161,30 +197,44 @@ impl<S> Context<S> {
             Event::Open => entry.set_hold(Hold::Open, false),
             Event::Handshake => entry.release_handshake(),
             Event::Moved => entry.set_hold(Hold::Move, entry.is_moving()),
+            Event::Writability(_) => entry.conn.burst.expect_producer(entry.step),
             Event::Timer if !entry.deadlines().take_due_timer() => return,
             _ => {}
         }
         self.call(state, key, |handler, cx, state| handler.event(cx, state, key, event));
     }
 
-    /// Delivers the notices that are queued now. Those that they cause wait for the next turn.
+    /// Delivers the notices that are queued now, for a slice. Those that they cause wait for the next
+    /// turn.
     pub(in crate::channel) fn deliver_notices(&mut self, state: &mut S) {
         let (mut left, mut may_extend) = (self.streams().common.notices.len(), true);
+        let mut slice = self.begin_slice(Worker::Flush, self.slice_length());
+        let first = left;
         while left > 0 {
+            // A move that has been put off is reached in this round.
+            if left < first && self.must_yield(&mut slice) && may_extend && self.may_leave_notices()
+            {
+                break;
+            }
             left -= 1;
             let Some((key, notice)) = self.streams().common.notices.pop_front() else { break };
             let Some(entry) = self.entry(key) else {
                 self.discard(notice);
                 continue;
             };
+            if entry.is_in_batch() {
+                entry.common.parked.entry(key).or_default().push(notice);
+                continue;
+            }
             entry.conn.notices.count -= 1;
+            entry.conn.notices.has_readable &= !matches!(notice, Notice::Readable);
             entry.conn.notices.has_resume &= !matches!(notice, Notice::Resume);
             self.upgrade_if_due(state, key);
             match notice {
                 Notice::Event(event) => self.tell(state, key, event),
                 Notice::FromHandle(event) => self.tell(state, key, Event::User(event)),
-                Notice::Resume => self.read_channel(state, key, false),
-                Notice::Readable => self.read_channel(state, key, true),
+                Notice::Resume => self.read_channel(state, key, ReadCause::Resumed),
+                Notice::Readable => self.read_channel(state, key, ReadCause::Readable),
                 Notice::Offloaded(visit) => self.finish_offload(state, key, visit),
                 Notice::Upgrade => {}
                 // It is reached again in this round: the next turn's tasks could queue more.
@@ -199,6 +249,10 @@ impl<S> Context<S> {
             }
             self.upgrade_if_due(state, key);
         }
+    }
+
+    fn may_leave_notices(&mut self) -> bool {
+        !self.is_ending() && self.streams().common.notices.len() <= MOST_WAITING_NOTICES
     }
 
     fn remove_channel(&mut self, state: &mut S, key: Key) {

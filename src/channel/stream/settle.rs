@@ -1,7 +1,6 @@
 //! Passes a ready channel on, and brings a dirty one's socket, interest and timer into line with its
 //! state.
 
-use super::notices::Notice;
 use super::state::{Deadline, Hold, InputEnd, InputStage, Setup};
 use super::{Conn, Entry};
 use crate::channel::STREAM_TAG;
@@ -11,10 +10,6 @@ use crate::event_loop::Context;
 use crate::pipeline::{CloseReason, HangUp};
 use crate::sys::{Interest, Ready, Selector};
 use crate::table::Key;
-
-/// How many channels are read before their replies are sent, in a turn that serves more. One by one is
-/// 2% dearer, and by the turn's end the sockets would have left the cache, which costs up to a tenth.
-const READS_PER_FLUSH: usize = 32;
 
 /// What the selector has been told.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -50,41 +45,17 @@ impl<S> Context<S> {
         if !ready.for_interest(interest).contains(Ready::READ) {
             return;
         }
+        if entry.is_handshaking() {
+            if !entry.state().inflow.awaits_turn() {
+                self.wait_for_turn(key, Hold::Turn);
+            }
+            return self.note_key_put_off();
+        }
         // New input must not overtake what the handler has yet to be told.
         if entry.conn.notices.any() {
-            return entry.notify(Notice::Readable);
+            return entry.notify_readable();
         }
-        self.read_channel(state, key, true);
-        self.flush_in_a_long_turn();
-    }
-
-    /// Only sends. All else waits for the turn's end, so that load changes no channel's behaviour.
-    #[inline(always)]
-    fn flush_in_a_long_turn(&mut self) {
-        let common = &mut self.streams().common;
-        let unflushed = common.flushed..common.dirty.len();
-        common.reads_since_flush += 1;
-        // A broadcast waits for longer, so that each receiver gets many messages in one send.
-        if common.reads_since_flush < READS_PER_FLUSH.max(unflushed.len() / 2) {
-            return;
-        }
-        (common.flushed, common.reads_since_flush) = (unflushed.end, 0);
-        for index in unflushed {
-            let key = self.streams().common.dirty.get(index);
-            if let Some(mut entry) = key.and_then(|key| self.entry(key)) {
-                _ = entry.transmit();
-            }
-        }
-    }
-
-    pub(in crate::channel) fn settle_streams(&mut self) {
-        let common = &mut self.streams().common;
-        (common.flushed, common.reads_since_flush) = (0, 0);
-        // Settling one channel can dirty a linked one, or itself. That waits for the next call.
-        for _ in 0..common.dirty.len() {
-            let Some(key) = self.streams().common.dirty.pop() else { break };
-            self.settle(key);
-        }
+        self.read_for_replies(state, key);
     }
 
     #[inline]
@@ -92,6 +63,8 @@ impl<S> Context<S> {
         while let Some((culprit, panic)) = self.streams().common.panics.pop() {
             self.report_panic(&culprit, panic);
         }
+        self.queue_stopped_producers();
+        self.review_load_if_due();
         let streams = self.streams();
         streams.common.turn = streams.common.turn.wrapping_add(1);
         if !streams.draining_sinks.is_empty() {
@@ -99,8 +72,8 @@ impl<S> Context<S> {
         }
     }
 
-    #[inline(always)]
-    fn settle(&mut self, key: Key) {
+    pub(super) fn settle_next(&mut self) {
+        let Some(key) = self.streams().common.dirty.pop() else { return };
         let Some((mut entry, selector)) = self.entry_and_selector(key) else { return };
         if entry.state().life.is_live() {
             entry.advance(selector);
@@ -159,6 +132,16 @@ impl<S> Entry<'_, S> {
             && state.outflow.is_open()
     }
 
+    /// A batch's replies leave together, however many slices it takes.
+    #[inline(always)]
+    pub(super) fn send_unless_in_batch(&mut self) {
+        if self.state().inflow.is_held_by(Hold::TurnInBatch) && self.state().outflow.is_open() {
+            self.update_pressure(0);
+        } else {
+            _ = self.transmit();
+        }
+    }
+
     pub(super) fn renew_registration_later(&mut self) {
         if let Registration::Current(interest) = self.conn.registration {
             self.conn.registration = Registration::Stale(interest);
@@ -171,7 +154,7 @@ impl<S> Entry<'_, S> {
         if self.conn.stream.state.inflow.release(Hold::Reroute) {
             self.reroute_input();
         }
-        _ = self.transmit();
+        self.send_unless_in_batch();
         if !self.state().outflow.is_open() {
             self.advance_ending();
             if !self.state().life.is_live() {

@@ -22,7 +22,7 @@ pub(super) use self::status::SharedLife;
 pub use self::status::{ShutdownReport, Status};
 use super::clock::Time;
 use super::context::Context;
-use super::tasks::{LocalTask, TaskCounts};
+use super::tasks::{Allowance, LocalTask, TaskCounts};
 use crate::error::Rejected;
 
 /// The longest that a loop puts its drain off for siblings that are still at earlier tasks. One of
@@ -219,12 +219,13 @@ impl<S> Context<S> {
     pub(super) fn finish(&mut self, state: &mut S) -> ShutdownReport {
         self.close_task_queues();
         self.handle.0.life.advance(Status::ShutDown);
-        while self.run_tasks(state, Time::NEVER).total() > 0 {}
+        while self.run_tasks(state, Allowance::Unlimited).total() > 0 {}
         // Handlers are told to drain even if the loop was just dropped.
         if !self.life.is_draining() {
             self.begin_drain(state);
         }
         let offloads_abandoned = self.abandon_continuations(state);
+        self.serve_all_waiting(state);
         let hooks = self.upper.hooks();
         let (channels_drained, channels_cut) = hooks.map_or((0, 0), |h| h.close_all(self, state));
         for hook in std::mem::take(&mut self.life.hooks) {

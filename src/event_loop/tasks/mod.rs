@@ -1,7 +1,7 @@
 //! Tasks: the queues that hold them, and the phase of a turn that runs them.
 //!
 //! A task that is accepted runs exactly once. Each queue is drained only of what it held when its
-//! drain began, so nothing that queues itself again can keep the phase going.
+//! drain began, and for one slice, so nothing that queues itself again can keep the phase going.
 
 mod gate;
 mod inbox;
@@ -20,17 +20,38 @@ pub use self::task::Task;
 pub(super) use self::task::{LocalTask, Origin};
 use super::clock::Time;
 use super::context::Context;
+use super::slice::Worker;
 use crate::error::{Error, Rejected};
 use crate::sys::InlineFn;
 
-/// Tasks between two looks at the clock, and so the least that each queue gets in a turn.
-const BATCH: usize = 64;
-
-/// The longest that tasks may keep the loop from its descriptors.
-const LONGEST_TASK_PHASE: Duration = Duration::from_millis(1);
-
 /// Slots that an idle loop keeps in each local queue.
-const KEPT_SLOTS: usize = 1024;
+pub(super) const KEPT_SLOTS: usize = 1024;
+
+/// The parts of the task phase, in their order. Each has a slice of its own, so a flood in one does
+/// not hold the others up.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Lane {
+    Timers,
+    /// The library's own.
+    Messages,
+    OtherThreads,
+    Local,
+}
+
+impl Lane {
+    pub(super) const ALL: [Lane; 4] =
+        [Lane::Timers, Lane::Messages, Lane::OtherThreads, Lane::Local];
+}
+
+/// How long the lanes may run in one turn.
+#[derive(Clone, Copy)]
+pub(super) enum Allowance {
+    /// A slice for each that finished its last.
+    NewWork,
+    /// Also this long for each that did not.
+    Granted(Duration),
+    Unlimited,
+}
 
 /// The queues that only the loop's own thread uses.
 pub(super) struct LocalQueues<S: 'static> {
@@ -38,11 +59,19 @@ pub(super) struct LocalQueues<S: 'static> {
     tail: VecDeque<LocalTask<S>>,
     /// `None` once the loop admits nothing more.
     max_len: Option<usize>,
+    /// For each lane, whether it spent its last slice.
+    is_behind: [bool; Lane::ALL.len()],
 }
 
 impl<S> LocalQueues<S> {
     pub(super) fn new(max_len: usize) -> Self {
-        LocalQueues { ordinary: VecDeque::new(), tail: VecDeque::new(), max_len: Some(max_len) }
+        let (ordinary, tail, is_behind) = Default::default();
+        LocalQueues { ordinary, tail, max_len: Some(max_len), is_behind }
+    }
+
+    #[inline]
+    pub(super) fn is_behind(&self) -> bool {
+        self.is_behind != [false; Lane::ALL.len()]
     }
 
     #[inline]
@@ -139,48 +168,69 @@ impl<S> Context<S> {
         self.tasks.len() > 0 || self.handle.0.inbox.has_work()
     }
 
-    /// When a task phase that begins at `now`, after `io_time` of I/O, should end.
-    pub(super) fn task_deadline(&self, now: Time, io_time: Option<Duration>) -> Time {
-        match (u32::from(self.handle.io_ratio()), io_time) {
-            (100, _) => Time::NEVER,
-            (_, None) => now + LONGEST_TASK_PHASE,
-            (ratio, Some(io)) => now + (io * (100 - ratio) / ratio).min(LONGEST_TASK_PHASE),
+    pub(super) fn has_work_in(&self, lane: Lane, now: Time) -> bool {
+        match lane {
+            Lane::Timers => self.timers.may_be_due(now),
+            Lane::Messages => !self.handle.0.inbox.messages.is_empty(),
+            Lane::OtherThreads => self.handle.0.inbox.tasks.batch().len() > 0,
+            Lane::Local => !self.tasks.ordinary.is_empty(),
         }
     }
 
-    pub(super) fn run_tasks(&mut self, state: &mut S, until: Time) -> TaskCounts {
-        let messages = self.run_until(self.handle.0.inbox.messages.len(), until, |cx| {
+    pub(super) fn run_tasks(&mut self, state: &mut S, allowance: Allowance) -> TaskCounts {
+        let count = self.handle.0.inbox.messages.len();
+        let messages = self.run_lane(Lane::Messages, count, allowance, |cx| {
             cx.handle.0.inbox.messages.pop().as_mut().map(|message| cx.run_task(message, state))
         });
         let mut batch = self.handle.0.inbox.tasks.batch();
-        let from_other_threads = self.run_until(batch.len(), until, |cx| {
+        let from_other_threads = self.run_lane(Lane::OtherThreads, batch.len(), allowance, |cx| {
             cx.handle.0.inbox.tasks.pop(&mut batch).as_mut().map(|task| cx.run_task(task, state))
         });
         if from_other_threads > 0 {
             self.handle.0.inbox.room.announce();
         }
-        let local = self.run_until(self.tasks.ordinary.len(), until, |cx| {
+        let local = self.run_lane(Lane::Local, self.tasks.ordinary.len(), allowance, |cx| {
             cx.tasks.ordinary.pop_front().map(|task| cx.run_local(task, state))
         });
-        let tail = self.run_until(self.tasks.tail.len(), Time::NEVER, |cx| {
-            cx.tasks.tail.pop_front().map(|task| cx.run_local(task, state))
-        });
+        let tail = self.tasks.tail.len();
+        for _ in 0..tail {
+            self.tasks.tail.pop_front().into_iter().for_each(|task| self.run_local(task, state));
+        }
         TaskCounts { others: messages + tail, from_other_threads, local }
     }
 
-    /// Calls `run_one` up to `count` times or until the time is up. Returns how often it had something
-    /// to run.
+    /// Calls `run_one` up to `count` times, or until the lane must yield. Returns how often it had
+    /// something to run.
     #[inline]
-    pub(super) fn run_until(
+    pub(super) fn run_lane(
         &mut self,
+        lane: Lane,
         count: usize,
-        until: Time,
+        allowance: Allowance,
         mut run_one: impl FnMut(&mut Self) -> Option<()>,
     ) -> usize {
-        let mut ran = 0;
-        while ran < count && run_one(self).is_some() {
+        let was_behind = std::mem::take(&mut self.tasks.is_behind[lane as usize]);
+        let length = match allowance {
+            _ if count == 0 => return 0,
+            Allowance::Unlimited => Duration::MAX,
+            _ if !was_behind => self.slice_length(),
+            Allowance::Granted(length) => length,
+            Allowance::NewWork => {
+                self.tasks.is_behind[lane as usize] = true;
+                return 0;
+            }
+        };
+        if was_behind {
+            self.read_clock();
+        }
+        let (mut slice, mut ran) = (self.begin_slice(Worker::Lane(lane), length), 0);
+        while run_one(self).is_some() {
             ran += 1;
-            if ran % BATCH == 0 && self.clock.now() >= until {
+            if ran == count {
+                break;
+            }
+            if self.must_yield(&mut slice) {
+                self.tasks.is_behind[lane as usize] = true;
                 break;
             }
         }

@@ -9,7 +9,8 @@ use crate::sys::{InlineFn, SendFn};
 /// Where in the user's source a piece of work came from, for logs.
 pub(crate) type Origin = &'static Location<'static>;
 
-/// A closure on its way to a loop. One of up to 40 bytes is stored without allocating.
+/// A closure on its way to a loop. One of up to 40 bytes is stored without allocating. Those of up to
+/// 2 KiB share allocations of 8 KiB, which last until each closure in them has run or been dropped.
 ///
 /// To offer a refused one again, wrap it: `handle.execute(|cx, state| task.run(cx, state))`.
 #[repr(C)]

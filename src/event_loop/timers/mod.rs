@@ -15,7 +15,7 @@ use self::heap::TimerStore;
 pub use self::remote::Scheduled;
 use super::clock::{Time, nanos};
 use super::context::Context;
-use super::tasks::{LocalTask, Origin};
+use super::tasks::{Allowance, Lane, LocalTask, Origin};
 use crate::current::LoopId;
 use crate::error::invalid;
 use crate::table::Key;
@@ -226,15 +226,18 @@ impl<S> Context<S> {
         timer.owner == self.loop_id() && self.timers.store.reset(timer.key, deadline)
     }
 
-    /// Runs the timers that are due at `now`, until the time is up.
-    pub(super) fn run_timers(&mut self, state: &mut S, now: Time, until: Time) {
-        if !self.timers.may_be_due(now) {
-            return;
+    /// Runs the timers that are due at `now`, as far as the allowance goes.
+    pub(super) fn run_timers(&mut self, state: &mut S, now: Time, allowance: Allowance) {
+        let count = if self.timers.may_be_due(now) { self.timers.len() } else { 0 };
+        if count > 0 {
+            self.timers.store.begin_round(now);
         }
-        self.timers.store.begin_round(now);
-        if let Some(deadline) = self.run_due_timer(state) {
+        let mut first = None;
+        self.run_lane(Lane::Timers, count, allowance, |cx| {
+            cx.run_due_timer(state).map(|deadline| _ = first.get_or_insert(deadline))
+        });
+        if let Some(deadline) = first {
             self.handle.0.metrics.timer_lag_ns.set(nanos(now.since(deadline)));
-            self.run_until(usize::MAX, until, |cx| cx.run_due_timer(state).map(drop));
         }
     }
 

@@ -18,6 +18,8 @@ pub enum Command {
     WriteFile(usize),
     /// A write that fails after it has put this many bytes, none of which may go out.
     WriteInVain(usize),
+    /// Writes this much in pieces, while the channel is writable.
+    Produce(usize),
     Flush,
     Mark,
     AddLayer,
@@ -86,6 +88,10 @@ impl Subject {
                 });
                 record.was_refused_a_write |=
                     Error::of(&outcome.unwrap_err()) == Some(&Error::Closed);
+            }
+            Command::Produce(len) => {
+                record.to_produce += len;
+                record.produce(ch);
             }
             Command::Flush => _ = ch.flush(),
             Command::Mark => {
@@ -219,6 +225,14 @@ impl Record {
         self.written.position += len;
         self.holds.may_have_replied = true;
         Ok(true)
+    }
+
+    pub fn produce(&mut self, ch: &mut Channel) {
+        while self.to_produce > 0 && ch.is_writable() {
+            let len = self.to_produce.min(3000);
+            let written = self.write(ch, len, |ch, tape| ch.write(tape.peek(len)));
+            self.to_produce = if written.is_ok_and(|it| it) { self.to_produce - len } else { 0 };
+        }
     }
 
     /// As a handler does with `?`, it passes on only a failure that its peer has caused.

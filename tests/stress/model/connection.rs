@@ -273,6 +273,7 @@ impl Connection {
             && (has_input || is_paused)
             && log.has_seen_end == record.has_output_ended
             && record.commands_done == self.commands
+            && (record.to_produce == 0 || record.has_output_ended)
             && (record.timer, record.holds.reply, record.holds.job) == (None, false, false)
             && (record.moving_to.is_none() || record.holds.is_ambiguous)
     }

@@ -93,6 +93,8 @@ impl Run {
         let mut rng = Rng::with_seed(seed);
         let loops =
             LoopOptions::new().io_ratio(rng.u8(1..=100)).max_pending_tasks(1 << rng.u8(4..12));
+        // Mostly so short that all work is cut at every step.
+        let loops = loops.time_slice(Duration::from_micros([1, 1, 10, 100][seed as usize / 8 % 4]));
         let has_small_budget = seed % 8 == 7;
         let loops =
             if has_small_budget { loops.memory_budget(rng.usize(100_000..600_000)) } else { loops };
@@ -213,7 +215,8 @@ impl Run {
         let (len, delay, event_loop) = (self.random_len(), self.random_delay(), self.any_loop());
         let other = self.recent().map(|index| self.connections[index].subject.clone());
         match (self.rng.u8(..140), other) {
-            (0..25, _) => Command::Write(len),
+            (0..21, _) => Command::Write(len),
+            (21..25, _) => Command::Produce(len),
             (25..31, _) => Command::WriteShared(len),
             (31..35, _) => Command::WriteFile(len),
             (35..38, _) => Command::WriteInVain(len),

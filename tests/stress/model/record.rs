@@ -96,6 +96,8 @@ pub struct Record {
     pub commands_before_shutdown: usize,
     /// Obeyed inside the next `on_read`.
     pub on_next_read: Vec<Command>,
+    /// Bytes to write as the channel's writability allows.
+    pub to_produce: usize,
     pub holds: Holds,
     pub marks: VecDeque<u64>,
     pub timer: Option<Instant>,
@@ -139,6 +141,7 @@ impl Record {
             commands_done: 0,
             commands_before_shutdown: 0,
             on_next_read: Vec::new(),
+            to_produce: 0,
             holds: Holds::default(),
             marks: VecDeque::new(),
             timer: None,

@@ -50,9 +50,17 @@ impl Subject {
         }
     }
 
-    /// The record, for a callback that a channel which is closing must not get.
+    /// The record, for a callback that is no part of a batch, however that is sliced.
     #[track_caller]
     pub fn while_open(&self, ch: &Channel) -> MutexGuard<'_, Record> {
+        let record = self.in_batch(ch);
+        assert!(!record.is_mid_batch, "another callback in the middle of a batch");
+        record
+    }
+
+    /// The record, for a callback that a channel which is closing must not get.
+    #[track_caller]
+    fn in_batch(&self, ch: &Channel) -> MutexGuard<'_, Record> {
         let record = self.record();
         assert!(record.reason.is_none(), "a callback after on_close");
         assert_eq!(record.ended, None, "a callback after the handler ended the channel");
@@ -96,7 +104,7 @@ impl Handler for Subject {
     }
 
     fn on_read(&mut self, ch: &mut Channel, _: &mut (), data: &[u8]) -> io::Result<()> {
-        let mut record = self.while_open(ch);
+        let mut record = self.in_batch(ch);
         assert!(record.is_open, "a message before on_open");
         assert!(!record.holds.any(), "a message under a hold: {:?}", record.holds);
         assert!(!record.is_handshaking(), "a message before on_handshake");
@@ -113,7 +121,7 @@ impl Handler for Subject {
     }
 
     fn on_read_complete(&mut self, ch: &mut Channel, _: &mut ()) -> io::Result<()> {
-        let was_mid_batch = std::mem::take(&mut self.while_open(ch).is_mid_batch);
+        let was_mid_batch = std::mem::take(&mut self.in_batch(ch).is_mid_batch);
         assert!(was_mid_batch, "the end of an empty batch");
         Ok(())
     }
@@ -148,6 +156,7 @@ impl Handler for Subject {
         let mut record = self.while_open(ch);
         assert_ne!(record.is_writable, is_writable, "the same crossing twice");
         record.is_writable = is_writable;
+        record.produce(ch);
         Ok(())
     }
 
@@ -195,7 +204,6 @@ impl Handler for Subject {
     fn on_end_of_input(&mut self, ch: &mut Channel, _: &mut ()) -> io::Result<()> {
         let mut record = self.while_open(ch);
         assert!(!record.has_input_ended, "the input has ended twice");
-        assert!(!record.is_mid_batch, "the end of the input comes before the end of its batch");
         assert!(record.hang_up.is_some(), "the input has ended, and no hang-up was told");
         record.has_input_ended = true;
         if record.traits.closes_at_end {
@@ -218,7 +226,6 @@ impl Handler for Subject {
 
     fn on_error(&mut self, ch: &mut Channel, _: &mut (), error: &io::Error) {
         let mut record = self.while_open(ch);
-        assert!(!record.is_mid_batch, "an error comes before the end of its batch");
         assert!(Error::of(error) != Some(&Error::Closed), "a peer's reset is the handler's error");
         match record.traits.on_error {
             OnError::Nothing => {}

@@ -9,5 +9,6 @@ mod relay;
 mod unix;
 mod write;
 
+pub(super) use self::read::ReadCause;
 pub(super) use self::relay::Relay;
 pub(super) use self::write::Writer;

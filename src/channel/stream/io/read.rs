@@ -1,4 +1,6 @@
-//! The way in: a bounded number of reads, each through the layers and the codec to the handler.
+//! The way in: reads for one slice of time, each through the layers and the codec to the handler.
+//!
+//! The messages of one read are a batch, however many slices they take.
 
 use std::io;
 
@@ -6,13 +8,20 @@ use crate::channel::stream::Entry;
 use crate::channel::stream::handler::{AnyHandler, Batch, Stopped};
 use crate::channel::stream::state::{Hold, InputEnd, InputStage, Leftover};
 use crate::error::Error;
-use crate::event_loop::Context;
+use crate::event_loop::{Context, Slice, Worker};
 use crate::pipeline::{Event, HangUp};
 use crate::table::Key;
 use crate::wire::{Inbound, READ_BYTES};
 
-/// One channel's share of a turn. What is left is reported again.
-const READS_PER_TURN: usize = 4;
+const STILL_THERE: &str = "a channel is not removed while its handler is lifted";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ReadCause {
+    Readable,
+    /// There is something to deliver that no readiness will announce.
+    Resumed,
+    UnfinishedBatch,
+}
 
 /// One channel's reading in one turn, with its handler lifted out.
 struct Reader<'a, S: 'static> {
@@ -20,6 +29,7 @@ struct Reader<'a, S: 'static> {
     state: &'a mut S,
     handler: &'a mut dyn AnyHandler<S>,
     key: Key,
+    slice: Slice,
     had_message: bool,
     /// Set once a read has come up short.
     is_drained: &'a mut bool,
@@ -28,14 +38,15 @@ struct Reader<'a, S: 'static> {
 impl<S> Context<S> {
     /// Delivers what was left undecoded, then what can be read, then the end of the input.
     #[inline(always)]
-    pub(crate) fn read_channel(&mut self, state: &mut S, key: Key, is_readable: bool) {
-        let is_drained = &mut !is_readable;
+    pub(crate) fn read_channel(&mut self, state: &mut S, key: Key, cause: ReadCause) {
+        let is_drained = &mut (cause == ReadCause::Resumed);
+        let slice = self.begin_slice(Worker::Socket, self.slice_length());
         self.call_for_replies(
             state,
             key,
             #[inline(always)]
             |handler, cx, state| {
-                Reader { cx, state, handler, key, had_message: false, is_drained }.run(is_readable)
+                Reader { cx, state, handler, key, slice, had_message: false, is_drained }.run(cause)
             },
         );
         if !*is_drained && let Some(mut entry) = self.entry(key) {
@@ -47,22 +58,28 @@ impl<S> Context<S> {
 impl<S> Reader<'_, S> {
     #[inline(always)]
     fn entry(&mut self) -> Entry<'_, S> {
-        self.cx.entry(self.key).expect("a channel is not removed while its handler is lifted")
+        self.cx.entry(self.key).expect(STILL_THERE)
     }
 
     #[inline(always)]
-    fn run(&mut self, is_readable: bool) -> io::Result<()> {
-        let delivered = self.deliver(is_readable);
+    fn run(&mut self, cause: ReadCause) -> io::Result<()> {
+        let delivered = match cause {
+            ReadCause::UnfinishedBatch => self.resume_batch(),
+            _ => self.deliver(cause == ReadCause::Readable),
+        };
         let (had_message, entry) = (self.had_message, self.entry());
-        let has_ended = entry.state().inflow.stage() != InputStage::Open;
+        let inflow = entry.state().inflow;
         // The next part of an unfinished frame is in no hurry.
         let is_mid_frame = entry.has_input() && !had_message;
         if entry.account.is_pressed() {
             self.cx.shed();
         }
         self.cx.skip_next_spin(is_mid_frame);
+        if inflow.is_held_by(Hold::TurnInBatch) {
+            return delivered;
+        }
         delivered.and(self.complete_batch())?;
-        if has_ended { self.end_input() } else { Ok(()) }
+        if inflow.stage() != InputStage::Open { self.end_input() } else { Ok(()) }
     }
 
     #[inline(always)]
@@ -75,12 +92,36 @@ impl<S> Reader<'_, S> {
                 return Ok(());
             }
         }
-        for _ in 0..READS_PER_TURN {
-            if !self.read_once()? {
-                break;
-            }
-        }
+        while self.read_once()? && self.end_batch()? {}
         Ok(())
+    }
+
+    /// Goes on with a batch that ran out of time.
+    fn resume_batch(&mut self) -> io::Result<()> {
+        self.had_message = true;
+        self.decode_kept(false)?;
+        if self.end_batch()? { self.deliver(true) } else { Ok(()) }
+    }
+
+    /// For a batch that more input may follow. Returns whether to read that now.
+    fn end_batch(&mut self) -> io::Result<bool> {
+        if self.entry().state().inflow.is_held_by(Hold::TurnInBatch) {
+            return Ok(false);
+        }
+        self.complete_batch()?;
+        self.cx.shed_if_pressed();
+        let entry = self.entry();
+        // New input must not overtake what the handler has yet to be told.
+        if entry.conn.notices.any() || !entry.state().wants_bytes(entry.has_input()) {
+            return Ok(false);
+        }
+        // No time passes in a test loop, and its channels must still take turns.
+        let is_test = self.cx.streams().stand_in.is_some();
+        let must_yield = is_test || self.cx.must_yield(&mut self.slice);
+        if must_yield {
+            self.cx.wait_for_turn(self.key, Hold::Turn);
+        }
+        Ok(!must_yield)
     }
 
     /// Delivers what is known without reading. Returns whether to read even if not told to.
@@ -144,7 +185,8 @@ impl<S> Reader<'_, S> {
         received: usize,
         is_last: bool,
     ) -> io::Result<()> {
-        let (key, mut entry) = (self.key, self.entry());
+        let key = self.key;
+        let mut entry = self.cx.entry(key).expect(STILL_THERE);
         if !entry.state().may_decode() {
             return entry.keep(buffer, Stopped::Held, received);
         }
@@ -154,6 +196,7 @@ impl<S> Reader<'_, S> {
             is_replaced: entry.conn.stream.state.inflow.take_leftover() == Leftover::Replaced,
             max_frame: entry.conn.stream.options.0.max_frame,
             had_message: false,
+            slice: &mut self.slice,
         };
         let stopped = match entry.conn.relays_to() {
             Some(sink) => Ok(self.cx.forward(key, sink, &mut batch)),
@@ -177,6 +220,11 @@ impl<S> Reader<'_, S> {
             entry.note_delivered();
         }
         match stopped {
+            Ok(Stopped::OutOfTime) => {
+                entry.keep(buffer, Stopped::Held, received + taken)?;
+                self.cx.wait_for_turn(key, Hold::TurnInBatch);
+                Ok(())
+            }
             Ok(stopped) => entry.keep(buffer, stopped, received + taken),
             Err(error) => {
                 entry.common.inbound.recycle(buffer);

@@ -35,6 +35,12 @@ pub(crate) struct Relay {
     transfer: Transfer,
 }
 
+impl Relay {
+    pub(crate) fn to(partner: Key) -> Relay {
+        Relay { partner, transfer: Transfer::Copy }
+    }
+}
+
 impl<S> Conn<S> {
     #[inline]
     pub(crate) fn relays_to(&self) -> Option<Key> {
@@ -80,7 +86,7 @@ impl<S> Context<S> {
         for (source, sink) in [(a, b), (b, a)] {
             let is_full = self.entry(sink).is_some_and(|it| it.conn.extras().links.is_holding());
             let Some(mut entry) = self.entry(source) else { continue };
-            entry.conn.extras().relay = Some(Relay { partner: sink, transfer: Transfer::Copy });
+            entry.conn.extras().relay = Some(Relay::to(sink));
             entry.set_hold(Hold::Relay, is_full);
             // Stops a decoding that is under way, and forwards what that leaves.
             entry.set_hold(Hold::Reroute, true);

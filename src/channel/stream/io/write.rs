@@ -166,6 +166,7 @@ impl<S> Entry<'_, S> {
             None => false,
             Some(Ok((sent, is_full))) => {
                 self.conn.sent_directly_in = self.common.turn;
+                self.conn.burst.count(self.step, sent, sent);
                 self.record_send(sent, if is_full { Progress::Blocked } else { Progress::Done });
                 sent > 0
             }
@@ -200,7 +201,9 @@ impl<S> Entry<'_, S> {
             }
             queue.longest_write = queue.longest_write.max(len);
         }
-        if self.conn.backlog() > self.conn.stream.options.0.high_mark {
+        let backlog = self.conn.backlog();
+        if backlog > self.conn.stream.options.0.high_mark {
+            self.conn.burst.count(self.step, len, backlog);
             // The marks count only what the kernel has refused. A failure here is the channel's and
             // not the write's, of which a part may have gone.
             _ = self.transmit();
@@ -373,7 +376,7 @@ impl<S> Entry<'_, S> {
 
     /// Brings the loop's total, and the channel's writability, into line with its queues.
     #[inline]
-    fn update_pressure(&mut self, sent: usize) {
+    pub(crate) fn update_pressure(&mut self, sent: usize) {
         self.common.outbound.recycle_if_empty(&mut self.conn.stream.output);
         let conn = &self.conn;
         let was_writable = self.state().outflow.is_writable();

@@ -1,11 +1,14 @@
 //! Moving a live channel to another loop, with its buffers, layers, deadlines and handles.
 
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::io;
+use std::rc::Rc;
 
 use crate::channel::phase::Drain;
 use crate::channel::stream::calls::{Channel, ChannelId};
 use crate::channel::stream::handler::{AnyPipeline, Handler, Parts, wrong_handler};
+use crate::channel::stream::io::Relay;
 use crate::channel::stream::notices::Notice;
 use crate::channel::stream::state::{Activity, Call, Hold};
 use crate::channel::stream::{Conn, Entry, Extras, PortableExtras, Stream};
@@ -18,11 +21,38 @@ const MOST_DELAYS: u32 = 64;
 
 type Packed<S> = Box<dyn FnOnce() -> Parts<S> + Send>;
 
-/// Remembers, from when the types were known, that the handler and pipeline can cross threads.
+/// The ids that a move has made stale, and the keys that have replaced them.
+pub(crate) type MovedIds = Rc<BTreeMap<ChannelId, Key>>;
+
+/// Remembers, from when the types were known, that a handler and its pipeline can cross threads.
+pub(crate) struct Movable<S: 'static> {
+    is_for: fn(&dyn Any) -> bool,
+    pack: fn(Parts<S>) -> Option<Packed<S>>,
+}
+
+impl<S> Movable<S> {
+    pub(crate) fn of<H: Handler<S, Codec: Send> + Send>() -> Movable<S> {
+        Movable { is_for: |handler| handler.is::<H>(), pack: pack::<H, S> }
+    }
+
+    pub(super) fn is_for(self, handler: &dyn Any) -> bool {
+        (self.is_for)(handler)
+    }
+}
+
+impl<S> Clone for Movable<S> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<S> Copy for Movable<S> {}
+
+/// A move that a handler has asked for.
 pub(crate) struct Departure<S: 'static> {
     target: LoopHandle<S>,
-    fits: fn(&Conn<S>) -> io::Result<()>,
-    pack: fn(Parts<S>) -> Option<Packed<S>>,
+    movable: Movable<S>,
+    misfit: fn() -> io::Error,
     delays: u32,
 }
 
@@ -38,6 +68,10 @@ enum Carried {
 
 /// A channel between two loops.
 struct Traveller<S: 'static> {
+    old_id: ChannelId,
+    /// These two are keys on the old loop.
+    sources: Vec<Key>,
+    relays_to: Option<Key>,
     stream: Stream,
     extras: PortableExtras<S>,
     notices: Vec<Carried>,
@@ -85,17 +119,21 @@ impl<M: ?Sized, S> Channel<'_, M, S> {
         entry.state().permits(Call::Move)?;
         entry.change().life.begin(Activity::Moving);
         entry.set_hold(Hold::Move, true);
-        let departure =
-            Departure { target: target.clone(), fits: fits::<H, S>, pack: pack::<H, S>, delays: 0 };
+        let (movable, misfit) = (Movable::of::<H>(), wrong_handler::<H>);
+        let departure = Departure { target: target.clone(), movable, misfit, delays: 0 };
         entry.conn.extras().departure = Some(Box::new(departure));
         entry.notify(Notice::Move);
         Ok(())
     }
-}
 
-fn fits<H: Handler<S>, S: 'static>(conn: &Conn<S>) -> io::Result<()> {
-    let is_same = conn.handler.as_deref().is_some_and(|handler| (handler as &dyn Any).is::<H>());
-    if is_same { Ok(()) } else { Err(wrong_handler::<H>()) }
+    /// Returns the id that a channel has now, if it came to this loop in this one's last move, and
+    /// otherwise `id` itself. In [`on_moved`](Handler::on_moved), pass each id that the handler keeps
+    /// through this.
+    pub fn moved_id<N: ?Sized>(&self, id: ChannelId<N>) -> ChannelId<N> {
+        let ids = self.conn().extras.as_ref().and_then(|extras| extras.moved_ids.as_ref());
+        let key = ids.and_then(|ids| ids.get(&id.untyped()));
+        key.map_or(id, |&key| ChannelId::new(self.cx.loop_id(), key))
+    }
 }
 
 fn pack<H, S: 'static>((pipeline, handler): Parts<S>) -> Option<Packed<S>>
@@ -110,6 +148,14 @@ where
 impl<S> Entry<'_, S> {
     pub(crate) fn is_moving(&self) -> bool {
         self.state().life.is(Activity::Moving)
+    }
+
+    /// Whether a move now would cost its handler nothing that it has yet to be told.
+    pub(super) fn can_carry_all_notices(&self) -> bool {
+        let mut own = self.common.notices.iter().filter(|(key, _)| *key == self.key);
+        let is_bound_here =
+            |(_, notice): &(Key, Notice<S>)| matches!(notice, Notice::Event(Event::User(_)));
+        !self.is_in_batch() && (!self.conn.notices.any() || !own.any(is_bound_here))
     }
 
     /// A reply comes to the id that the channel has here, and `resume` then asks for the move again.
@@ -132,36 +178,56 @@ impl<S> Context<S> {
     }
 
     pub(crate) fn depart(&mut self, state: &mut S, key: Key) {
-        let Some(mut entry) = self.entry(key).filter(Entry::may_depart) else { return };
+        let Some(entry) = self.entry(key).filter(Entry::may_depart) else { return };
         let Some(departure) = entry.conn.extras().departure.take() else { return };
-        if let Err(error) = (departure.fits)(entry.conn) {
-            return self.fail_channel(key, error);
+        if !entry.conn.handler.as_deref().is_some_and(|handler| departure.movable.is_for(handler)) {
+            return self.fail_channel(key, (departure.misfit)());
         }
+        self.send_off(state, &[(key, departure.movable)], &departure.target);
+    }
+
+    /// Links and relays among the members go along. Links to others end.
+    pub(super) fn send_off(
+        &mut self,
+        state: &mut S,
+        members: &[(Key, Movable<S>)],
+        target: &LoopHandle<S>,
+    ) {
+        members.iter().for_each(|&(key, _)| self.hold_sources(key, false));
+        let party =
+            members.iter().filter_map(|&(key, movable)| self.pack_up(key, movable)).collect();
+        if let Err(refused) = target.post(move |cx, _| cx.arrive(party)) {
+            log::debug!("a channel stays on its loop: {refused}");
+            refused.item.run(self, state);
+        }
+    }
+
+    fn pack_up(&mut self, key: Key, movable: Movable<S>) -> Option<Traveller<S>> {
+        let mut entry = self.entry(key)?;
         entry.account.release(&mut entry.conn.charge);
+        if entry.conn.burst.take_stop() && entry.state().outflow.is_writable() {
+            entry.notify_restart();
+        }
         let notices = entry.take_notices().into_iter().filter_map(|it| self.carry(it)).collect();
-        self.hold_sources(key, false);
         self.unwatch_channel(key, false);
 
-        let Some(conn) = self.streams().table.remove(key) else { return };
+        let conn = self.streams().table.remove(key)?;
+        let relays_to = conn.relays_to();
         let Conn { mut stream, pipeline, handler, extras, .. } = conn;
         stream.state.life.stop(Activity::Moving);
         stream.state.life.set_drain(Drain::NotBegun);
         // Whoever took these knows the channel by its key here.
         stream.state.inflow.release(Hold::Link);
         stream.state.inflow.release(Hold::OtherLoop);
-        let Extras { portable: extras, alarm, .. } = *extras.unwrap_or_default();
+        stream.state.inflow.release(Hold::Turn);
+        let Extras { portable: extras, alarm, links, .. } = *extras.unwrap_or_default();
         if let Some((alarm, _)) = alarm {
             self.cancel_timer(alarm);
         }
         extras.mailbox.iter().for_each(|mailbox| mailbox.set_home(None));
-        let Some(parts) = handler.and_then(|handler| (departure.pack)((pipeline, handler))) else {
-            return;
-        };
-        let traveller = Traveller { stream, extras, notices, parts };
-        if let Err(refused) = departure.target.post(move |cx, _| cx.arrive(traveller)) {
-            log::debug!("a channel stays on its loop: {refused}");
-            refused.item.run(self, state);
-        }
+        let parts = (movable.pack)((pipeline, handler?))?;
+        let (old_id, sources) = (ChannelId::new(self.loop_id(), key), links.each_link().collect());
+        Some(Traveller { old_id, sources, relays_to, stream, extras, notices, parts })
     }
 
     fn carry(&mut self, notice: Notice<S>) -> Option<Carried> {
@@ -187,15 +253,40 @@ impl<S> Context<S> {
     }
 
     /// Also on a loop that has shut down, so that the handler gets its `on_close`.
-    fn arrive(&mut self, Traveller { stream, extras, notices, parts }: Traveller<S>) {
+    fn arrive(&mut self, mut party: Vec<Traveller<S>>) {
+        let ties =
+            |it: &mut Traveller<S>| (it.old_id, std::mem::take(&mut it.sources), it.relays_to);
+        let ties: Vec<_> = party.iter_mut().map(ties).collect();
+        let ids = party.into_iter().map(|traveller| (traveller.old_id, self.unpack(traveller)));
+        let ids = MovedIds::new(ids.collect());
+        for (old_id, sources, relays_to) in ties {
+            let (key, here) =
+                (ids[&old_id], |key| ids.get(&ChannelId::new(old_id.owner(), key)).copied());
+            if let Some(entry) = self.entry(key) {
+                let extras = entry.conn.extras();
+                (extras.relay, extras.moved_ids) =
+                    (relays_to.and_then(here).map(Relay::to), Some(Rc::clone(&ids)));
+            }
+            sources.into_iter().filter_map(here).for_each(|source| self.link_keys(source, key));
+        }
+        for &key in ids.values() {
+            self.empty_mailbox(key);
+            self.drain_if_late(key);
+        }
+    }
+
+    fn unpack(&mut self, Traveller { stream, extras, notices, parts, .. }: Traveller<S>) -> Key {
         let (home, owner, streams) = (self.loop_handle().clone(), self.loop_id(), self.streams());
+        if extras.movables.is_some() {
+            streams.common.balancer.enable();
+        }
         if let Some(stand_in) = &mut streams.stand_in {
             stand_in.adopt(ChannelId::new(owner, streams.table.next_key()), &stream.transport);
         }
         let mut conn = Conn::new(stream, parts());
         conn.extras = Some(Box::new(Extras { portable: extras, ..Extras::default() }));
         let key = streams.table.insert(conn);
-        let Some(mut entry) = self.entry(key) else { return };
+        let mut entry = self.entry(key).expect("it has just been inserted");
         entry.note_activity();
         entry.charge_input(0);
         entry.mark_dirty();
@@ -213,7 +304,6 @@ impl<S> Context<S> {
         if let Some(mailbox) = &entry.conn.extras().portable.mailbox {
             mailbox.set_home(Some((home, key)));
         }
-        self.empty_mailbox(key);
-        self.drain_if_late(key);
+        key
     }
 }

@@ -9,12 +9,16 @@ mod drain;
 mod look_up;
 mod migrate;
 mod open;
+mod rebalance;
 mod shed;
 mod timeouts;
 mod upgrade;
 
 pub(super) use self::connect::Dial;
 pub(super) use self::look_up::LookUps;
-pub(super) use self::migrate::Departure;
+pub(crate) use self::migrate::Movable;
+pub(super) use self::migrate::{Departure, MovedIds};
 pub(crate) use self::open::{Permit, Permits, StandIn};
+pub(super) use self::rebalance::Balancer;
+pub(crate) use self::rebalance::Movables;
 pub(super) use self::shed::SilentChannels;

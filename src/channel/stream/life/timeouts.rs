@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use crate::channel::phase::Awaits;
 use crate::channel::stream::Entry;
+use crate::channel::stream::io::ReadCause;
 use crate::channel::stream::state::{Deadline, Deadlines, KernelQueues, OutputStage, Step};
 use crate::error::describe;
 use crate::event_loop::{Context, Time};
@@ -96,7 +97,8 @@ impl<S> Context<S> {
 
     fn check_handshake_timeout(&mut self, state: &mut S, key: Key) {
         // No message is delivered during a handshake, so this overtakes nothing.
-        self.read_channel(state, key, true);
+        self.take_turn(state, key);
+        self.read_channel(state, key, ReadCause::Readable);
         if let Some(mut entry) = self.entry(key).filter(Entry::is_handshaking) {
             let peer = &entry.conn.stream.peer;
             entry.cut(timed_out(format_args!("handshake with {peer}"), "timed out"));
@@ -256,8 +258,12 @@ impl<S> Entry<'_, S> {
         has_taken
     }
 
+    fn is_only_awaiting_loop(&self) -> bool {
+        self.state().must_resume(self.has_input()) || self.state().inflow.awaits_turn()
+    }
+
     fn has_input_to_read(&self) -> bool {
-        self.state().must_resume(self.has_input())
+        self.is_only_awaiting_loop()
             || self.state().wants_bytes(self.has_input()) && self.is_ready(Interest::READ)
     }
 
@@ -285,8 +291,7 @@ impl<S> Entry<'_, S> {
 
     fn check_linger(&mut self) {
         if self.state().outflow.is_broken() {
-            // Unless it is only the loop that has kept it waiting.
-            if !self.state().must_resume(self.has_input()) {
+            if !self.is_only_awaiting_loop() {
                 self.end_broken();
             }
         } else if self.is_only_awaiting_peer() {

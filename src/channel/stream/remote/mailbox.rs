@@ -65,6 +65,18 @@ impl<S: 'static, M: ?Sized + 'static, T: Borrow<M> + Send + 'static> Operation<S
     }
 }
 
+/// Consecutive events of one type, likewise.
+struct Events<E>(DroppedApart<E>);
+
+impl<S: 'static, E: Any + Send> Operation<S> for Events<E> {
+    fn run(mut self: Box<Self>, cx: &mut Context<S>, key: Key) -> usize {
+        if let Some(mut entry) = cx.entry(key) {
+            self.0.0.drain(..).for_each(|event| entry.notify(Notice::FromHandle(Box::new(event))));
+        }
+        0
+    }
+}
+
 /// The operations that the loop has not finished.
 #[derive(Clone, Copy, Default)]
 struct InFlight {
@@ -184,6 +196,10 @@ impl<S> Contents<S> {
         self.heaviest = self.heaviest.max(weight);
     }
 
+    fn last_if<O: Operation<S>>(&mut self) -> Option<&mut O> {
+        (&mut **self.operations.last_mut()? as &mut dyn Any).downcast_mut()
+    }
+
     fn push(&mut self, operation: impl Operation<S>) {
         self.operations.push(Box::new(operation));
         if let (1, Some((home, key))) = (self.operations.len(), &self.home) {
@@ -207,8 +223,7 @@ impl<S> Mailbox<S> {
             return Err(Rejected::new(cause, message));
         }
         contents.count(weight);
-        let last = contents.operations.last_mut().map(|last| &mut **last as &mut dyn Any);
-        match last.and_then(|last| last.downcast_mut::<Writes<T, M>>()) {
+        match contents.last_if::<Writes<T, M>>() {
             Some(writes) => writes.0.0.push(message),
             None => contents.push(Writes::<T, M>(DroppedApart(vec![message]), PhantomData)),
         }
@@ -226,11 +241,10 @@ impl<S> Mailbox<S> {
             return Err(Rejected::new(Error::QueueFull, event));
         }
         contents.count(size_of::<E>() + OPERATION_WEIGHT);
-        contents.push(move |cx: &mut Context<S>, key: Key| {
-            if let Some(mut entry) = cx.entry(key) {
-                entry.notify(Notice::FromHandle(Box::new(event)));
-            }
-        });
+        match contents.last_if::<Events<E>>() {
+            Some(events) => events.0.0.push(event),
+            None => contents.push(Events(DroppedApart(vec![event]))),
+        }
         Ok(())
     }
 

@@ -31,6 +31,10 @@ pub(crate) enum Hold {
     Relay,
     /// At least one loop is far behind with its `execute_on` tasks.
     OtherLoop,
+    /// It has more to read, and waits in the loop's backlog.
+    Turn,
+    /// The same in the middle of a batch. Its notices wait too, so its handler cannot tell.
+    TurnInBatch,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -138,6 +142,11 @@ impl Inflow {
     #[inline]
     pub(crate) fn is_held(self) -> bool {
         self.is_held_except_by(Holds::NONE)
+    }
+
+    #[inline]
+    pub(crate) fn awaits_turn(self) -> bool {
+        self.is_held_by_any(const { Holds::of([Hold::Turn, Hold::TurnInBatch]) })
     }
 
     #[inline]

@@ -114,7 +114,7 @@ impl State {
     #[inline]
     fn wants_bytes_despite(&self, ignored: Holds, has_input: bool) -> bool {
         let State { life, inflow, outflow } = *self;
-        if !life.is_connected() || inflow.is_exhausted() {
+        if !life.is_connected() || inflow.is_exhausted() || inflow.awaits_turn() {
             return false;
         }
         if !life.is_open() {
@@ -150,7 +150,7 @@ impl State {
         // `on_open` comes within a turn, and waiting for it would cost a change of interest.
         if self.wants_bytes_despite(const { Holds::of([Hold::Open]) }, false) {
             interest = Interest::READ;
-        } else if life.is_open() && inflow.is_peer_present() {
+        } else if life.is_open() && inflow.is_peer_present() && !inflow.awaits_turn() {
             interest = Interest::INPUT_END;
         }
         interest.set(Interest::WRITE, outflow.awaits() == Awaits::Writable);
@@ -179,7 +179,7 @@ impl State {
         if !life.is_open() || life.is(Activity::Relaying) || life.drain() == Drain::Told {
             return true;
         }
-        if inflow.is_held_by_any(WORK_IN_HAND) {
+        if inflow.is_held_by_any(WORK_IN_HAND) || inflow.awaits_turn() {
             return false;
         }
         if inflow.is_held_by_any(PLAIN_PAUSES) {
@@ -223,7 +223,7 @@ impl State {
             |is_whole| Some(if is_harmless && is_whole { Step::End } else { Step::EndBroken });
         match inflow.stage() {
             _ if !life.is_open() => end(true),
-            _ if inflow.has_untold_hang_up() => None,
+            _ if inflow.has_untold_hang_up() || inflow.awaits_turn() => None,
             InputStage::Open => None,
             InputStage::EndDelivered(input_end) => end(input_end == InputEnd::Clean),
             InputStage::EndSeen(_) if !inflow.is_held() => None,

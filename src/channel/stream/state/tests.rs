@@ -35,6 +35,12 @@ const TRANSITIONS: &[fn(&mut State)] = &[
     },
     |it| it.inflow.hold(Hold::Pause),
     |it| _ = it.inflow.release(Hold::Pause),
+    |it| {
+        if it.may_decode() {
+            it.inflow.hold(Hold::TurnInBatch);
+        }
+    },
+    |it| _ = it.inflow.release(Hold::TurnInBatch),
     |it| it.permits(Call::Offload).into_iter().for_each(|()| it.inflow.hold(Hold::Job)),
     |it| _ = it.inflow.release(Hold::Job),
     |it| {
@@ -120,7 +126,10 @@ fn every_reachable_state_keeps_the_rules() {
         let State { life, inflow, outflow } = state;
         let listens = state.interest().intersects(Interest::READ | Interest::INPUT_END);
         let can_hear = life.is_open() && life.is_connected() && inflow.is_peer_present();
-        assert!(listens || !can_hear, "a hang-up would go unheard in {state:?}");
+        assert!(
+            listens || !can_hear || inflow.awaits_turn(),
+            "a hang-up would go unheard in {state:?}"
+        );
         for buffers in every_buffers() {
             let step = state.next_step(buffers);
             let is_clean = matches!(step, Some(Step::SayGoodbye | Step::SendFin | Step::End));

@@ -1,0 +1,52 @@
+//! A stream that has spent its slice of reading waits in the loop's backlog, as does a handshake.
+
+use super::io::ReadCause;
+use super::notices::MOST_WAITING_NOTICES;
+use super::state::Hold;
+use crate::event_loop::{Context, Line};
+use crate::table::Key;
+
+/// The replies of a long batch are sent after this many slices. A send after each would cost a tenth.
+const SLICES_PER_SEND: u8 = 16;
+
+impl<S> Context<S> {
+    /// A batch that waits keeps its read buffer and its notices, and there must be room for both.
+    #[cold]
+    pub(super) fn may_interrupt_batch(&mut self, key: Key) -> bool {
+        !self.is_ending()
+            && self.entry(key).is_some_and(|entry| {
+                entry.state().may_decode()
+                    && entry.conn.notices.len() < MOST_WAITING_NOTICES
+                    && entry.account.has_ample_room()
+            })
+    }
+
+    /// `hold` is one of the two for which [`awaits_turn`](super::state::Inflow::awaits_turn) holds.
+    pub(super) fn wait_for_turn(&mut self, key: Key, hold: Hold) {
+        let is_ending = self.is_ending();
+        let Some(mut entry) = self.entry(key).filter(|_| !is_ending) else { return };
+        entry.set_hold(hold, true);
+        entry.conn.slices_waited = entry.conn.slices_waited.wrapping_add(1);
+        if hold == Hold::TurnInBatch && entry.conn.slices_waited % SLICES_PER_SEND == 0 {
+            _ = entry.transmit();
+        }
+        let line = if entry.is_handshaking() { Line::Newcomers } else { Line::Sockets };
+        self.wait_in(line, move |cx, state| cx.take_turn(state, key));
+    }
+
+    /// Ends a channel's wait, if it has one, and reads it for a slice.
+    pub(super) fn take_turn(&mut self, state: &mut S, key: Key) {
+        let Some(mut entry) = self.entry(key).filter(|it| it.state().inflow.awaits_turn()) else {
+            return;
+        };
+        entry.set_hold(Hold::Turn, false);
+        if entry.change().inflow.release(Hold::TurnInBatch) {
+            self.read_channel(state, key, ReadCause::UnfinishedBatch);
+            self.entry(key).iter_mut().for_each(|entry| entry.release_parked_notices());
+        } else if entry.conn.notices.any() {
+            entry.notify_readable();
+        } else {
+            self.read_channel(state, key, ReadCause::Readable);
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! A box for a value that is made on one thread and soon used up on another.
+//!
+//! Freeing another thread's allocation costs twenty times what a queue's slot does. So each thread
+//! writes such values one after another into a chunk, and whoever takes the last of them frees that.
+
+use std::alloc::{Layout, alloc, dealloc, handle_alloc_error};
+use std::cell::Cell;
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicUsize, Ordering, fence};
+
+/// One value that is kept keeps its whole chunk, so this is no larger than it must be.
+const CHUNK_BYTES: usize = 8192;
+
+/// The count has a cache line to itself, which the writing thread leaves alone.
+const HEADER_BYTES: usize = 64;
+
+const LAYOUT: Layout = match Layout::from_size_align(CHUNK_BYTES, HEADER_BYTES) {
+    Ok(layout) => layout,
+    Err(_) => unreachable!(),
+};
+
+/// A chunk starts with this many references, all its thread's, so handing one out is not atomic. Each
+/// value takes at least a byte.
+const REFERENCES: usize = CHUNK_BYTES;
+
+/// An allocation of `LAYOUT`, which begins with the count of its references.
+#[derive(Clone, Copy)]
+struct Chunk(NonNull<AtomicUsize>);
+
+impl Chunk {
+    fn new() -> Chunk {
+        // SAFETY: the layout's size is not zero.
+        let start = NonNull::new(unsafe { alloc(LAYOUT) });
+        let count = start.unwrap_or_else(|| handle_alloc_error(LAYOUT)).cast();
+        // SAFETY: the allocation is new, and large enough and aligned for the count.
+        unsafe { count.write(AtomicUsize::new(REFERENCES)) };
+        Chunk(count)
+    }
+
+    /// Returns whether they were the last, so that the caller has the chunk to itself.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns that many references, at least one, and has done with what they were for.
+    #[inline]
+    unsafe fn give_up(self, references: usize) -> bool {
+        // SAFETY: the caller's references keep the chunk allocated.
+        let was_last =
+            unsafe { self.0.as_ref() }.fetch_sub(references, Ordering::Release) == references;
+        if was_last {
+            fence(Ordering::Acquire);
+        }
+        was_last
+    }
+
+    /// # Safety
+    ///
+    /// As for [`give_up`](Self::give_up).
+    #[inline]
+    unsafe fn release(self, references: usize) {
+        // SAFETY: by the caller's promise; and after the last reference nobody uses the chunk.
+        unsafe {
+            if self.give_up(references) {
+                dealloc(self.0.as_ptr().cast(), LAYOUT);
+            }
+        }
+    }
+}
+
+/// The chunk that a thread is filling.
+struct Filling {
+    chunk: Cell<Option<Chunk>>,
+    /// `CHUNK_BYTES` while there is no chunk.
+    used: Cell<usize>,
+    references: Cell<usize>,
+}
+
+thread_local! {
+    static FILLING: Filling = const {
+        Filling { chunk: Cell::new(None), used: Cell::new(CHUNK_BYTES), references: Cell::new(0) }
+    };
+}
+
+impl Filling {
+    /// Returns room for a `T` that [fits](Spilled::FITS), and one reference to its chunk.
+    #[inline]
+    fn take<T>(&self) -> (NonNull<T>, Chunk) {
+        let start = self.used.get().next_multiple_of(align_of::<T>());
+        let (chunk, start) = match self.chunk.get() {
+            Some(chunk) if start + size_of::<T>() <= CHUNK_BYTES => (chunk, start),
+            _ => (self.start_afresh(), HEADER_BYTES),
+        };
+        self.used.set(start + size_of::<T>());
+        self.references.set(self.references.get() - 1);
+        // SAFETY: the offset is within the chunk.
+        (unsafe { chunk.0.byte_add(start) }.cast(), chunk)
+    }
+
+    /// Uses the same chunk again if all its values have gone.
+    #[cold]
+    fn start_afresh(&self) -> Chunk {
+        // SAFETY: the thread owns these, and the header leaves it at least one.
+        let emptied = self.chunk.take().filter(|it| unsafe { it.give_up(self.references.get()) });
+        // SAFETY: nobody else has a reference to an emptied chunk.
+        let chunk = emptied.inspect(|it| unsafe { it.0.write(AtomicUsize::new(REFERENCES)) });
+        let chunk = chunk.unwrap_or_else(Chunk::new);
+        self.chunk.set(Some(chunk));
+        self.references.set(REFERENCES);
+        chunk
+    }
+}
+
+impl Drop for Filling {
+    fn drop(&mut self) {
+        if let Some(chunk) = self.chunk.get() {
+            // SAFETY: as in `start_afresh`.
+            unsafe { chunk.release(self.references.get()) };
+        }
+    }
+}
+
+/// Invariant: it owns the live `T` at `value`, and one reference to the chunk that holds that.
+pub(super) struct Spilled<T> {
+    value: NonNull<T>,
+    chunk: Chunk,
+}
+
+// SAFETY: it owns its value as a box does, and the chunk's count is atomic.
+unsafe impl<T: Send> Send for Spilled<T> {}
+
+impl<T> Spilled<T> {
+    const FITS: bool =
+        size_of::<T>() > 0 && size_of::<T>() <= CHUNK_BYTES / 4 && align_of::<T>() <= HEADER_BYTES;
+
+    /// Hands the value back if it is too large, or the thread is ending.
+    #[inline]
+    pub(super) fn new(value: T) -> Result<Spilled<T>, T> {
+        let room = if Self::FITS { FILLING.try_with(Filling::take).ok() } else { None };
+        let Some((place, chunk)) = room else { return Err(value) };
+        // SAFETY: the room is unused, and large enough and aligned for a `T`.
+        unsafe { place.write(value) };
+        Ok(Spilled { value: place, chunk })
+    }
+
+    #[inline]
+    pub(super) fn into_inner(self) -> T {
+        let this = ManuallyDrop::new(self);
+        // SAFETY: `this` is never used or dropped again.
+        unsafe { this.take() }
+    }
+
+    /// # Safety
+    ///
+    /// It is not used again.
+    #[inline]
+    unsafe fn take(&self) -> T {
+        // SAFETY: by the invariant. The value has left the chunk before that is released.
+        unsafe {
+            let value = self.value.read();
+            self.chunk.release(1);
+            value
+        }
+    }
+}
+
+impl<T> Drop for Spilled<T> {
+    fn drop(&mut self) {
+        // SAFETY: nothing uses it after this.
+        drop(unsafe { self.take() });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{Arc, mpsc};
+    use std::thread;
+
+    use super::*;
+
+    #[repr(align(64))]
+    struct Aligned([u64; 9]);
+
+    fn spill<T>(value: T) -> Spilled<T> {
+        Spilled::new(value).ok().expect("it fits")
+    }
+
+    #[test]
+    fn values_outlive_their_thread_and_are_taken_or_dropped_once() {
+        let (owner, (sender, receiver)) = (Arc::new(()), mpsc::sync_channel(300));
+        let shared = Arc::clone(&owner);
+        let producer = thread::spawn(move || {
+            for n in 0..2000_u64 {
+                let odd = spill([n as u8; 41]);
+                sender.send((odd, spill((Aligned([n; 9]), Arc::clone(&shared))))).unwrap();
+            }
+        });
+        let mut kept = Vec::new();
+        for (n, (odd, aligned)) in (0..).zip(receiver) {
+            assert_eq!(odd.into_inner(), [n as u8; 41]);
+            assert!(aligned.value.is_aligned());
+            kept.extend((n % 100 == 0).then_some((n, aligned)));
+        }
+        producer.join().unwrap();
+        assert_eq!(Arc::strong_count(&owner), 21);
+        assert!(kept.into_iter().all(|(n, aligned)| aligned.into_inner().0.0 == [n; 9]));
+        assert_eq!(Arc::strong_count(&owner), 1);
+    }
+
+    #[test]
+    fn an_emptied_chunk_is_used_again_and_what_cannot_fit_is_handed_back() {
+        let first = spill([0_u8; 2048]).chunk.0;
+        assert!((0..20).all(|_| spill([0_u8; 2048]).chunk.0 == first));
+        assert!(Spilled::new([0_u8; 2049]).is_err() && Spilled::new(()).is_err());
+    }
+}
