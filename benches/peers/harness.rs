@@ -163,7 +163,7 @@ impl Case {
             };
             let bounds = format!("{low:.2}-{high:.2}");
             let raw = if index == 0 { format!("{unit}: {}", raw.join(", ")) } else { "".into() };
-            println!("{row:15}{name:27}{peer:13}{ratio:7.2}{bounds:>14}{goal:>7} {verdict:6}{raw}");
+            println!("{row:18}{name:27}{peer:13}{ratio:7.2}{bounds:>14}{goal:>7} {verdict:6}{raw}");
         }
     }
 }
@@ -212,7 +212,7 @@ pub fn main([core, extra]: &[Vec<Case>; 2]) -> Result {
     }
     if !is_tsv {
         let columns = "ratio        bounds target       median and spread";
-        println!("{:15}{:27}{:15}{columns}", "row", "case", "against");
+        println!("{:18}{:27}{:15}{columns}", "row", "case", "against");
     }
     let mut failures = 0;
     // A case with no comparison is only a yardstick.

@@ -122,6 +122,7 @@ impl Drop for Trial {
 /// A server in a process of its own, as its client sees it.
 pub struct Server {
     child: Child,
+    pub contender: String,
     pub address: String,
     pub upstream: TcpListener,
 }
@@ -132,7 +133,8 @@ impl Server {
         let upstream = TcpListener::bind("127.0.0.1:0")?;
         let mut command = again(args)?;
         command.env(UPSTREAM, upstream.local_addr()?.to_string()).stdout(Stdio::piped());
-        let mut server = Server { child: command.spawn()?, address: String::new(), upstream };
+        let (contender, address) = (args[3].to_owned(), String::new());
+        let mut server = Server { child: command.spawn()?, contender, address, upstream };
         let output = server.child.stdout.as_mut().ok_or("no pipe")?;
         server.address = BufReader::new(output).lines().next().ok_or("no server started")??;
         server.pin(Side::Server)?;

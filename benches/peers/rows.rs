@@ -43,6 +43,7 @@ pub fn all() -> [Vec<Case>; 2] {
     let (mut core, mut extra) = (Vec::new(), Vec::new());
     echoes(&mut core);
     tasks_and_timers(&mut core);
+    crate::fairness::add(&mut core, &mut extra);
     footprint(&mut core);
     services(&mut core);
     transfers(&mut core);
@@ -112,6 +113,7 @@ fn echoes(cases: &mut Vec<Case>) {
 
 fn tasks_and_timers(cases: &mut Vec<Case>) {
     let tasks = |name| Case::new("tasks", name, "ns/task");
+    let sized = |name| Case::new("task-sizes", name, "ns/task");
     let hand_off = |name| Case::new("hand-off", name, "µs");
     cases.extend([
         Case::new("dispatch", "1000 ready", "ns/event")
@@ -120,7 +122,10 @@ fn tasks_and_timers(cases: &mut Vec<Case>) {
             .against(&["mio"], 1.0),
         on_every_loop!(tasks("1 producer, 32 B"), 6.0, tasks<4>(1)),
         on_every_loop!(tasks("3 producers, 32 B"), None, tasks<4>(3)),
-        on_every_loop!(tasks("1 producer, 200 B"), None, tasks<25>(1)),
+        on_every_loop!(sized("48 B"), 8.0, tasks<6>(1)),
+        on_every_loop!(sized("104 B"), 3.0, tasks<13>(1)),
+        on_every_loop!(sized("200 B"), 3.0, tasks<25>(1)),
+        on_every_loop!(sized("1 KiB"), None, tasks<128>(1)),
         on_every_loop!(hand_off("every 5 us"), 20.0, hand_off(false)),
         beside_spinning!(hand_off("every 5 us, floor"), hand_off(false)),
         on_every_loop!(hand_off("after 5 us idle"), None, hand_off(true)),
@@ -388,15 +393,6 @@ fn loop_counts(cases: &mut Vec<Case>) {
 
 fn tails(cases: &mut Vec<Case>) {
     let tail = |name: String| Case::new("tail", name, "µs");
-    cases.extend([
-        best(tail("p99 beside a flood".into()).client(|s| load(1, 64).beside_flood(s)), 64 * KIB),
-        tail("p99 beside tasks".into())
-            .client(|s| load(10, 64).tail_at_rate(s, 2000.0, Tail::Overall(0.99)))
-            .one_by_one()
-            .server("netloop", netloop::echo_beside_tasks)
-            .server("tokio", tokio::echo_beside_tasks)
-            .against(&["tokio"], 1.0),
-    ]);
     cases.push(
         Case::new("tail", "capacity", "a second")
             .client(|s| load(100, 64).capacity(s))

@@ -1,5 +1,6 @@
 //! The client, on plain sockets. It compares every byte that comes back with what should.
 
+pub mod beside;
 mod paced;
 
 use std::io::{self, ErrorKind, Read, Write};

@@ -3,9 +3,9 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use super::{Link, Load, Run, costs, load};
+use super::{Link, Load, Run, costs};
 use crate::Result;
-use crate::measure::{YARDSTICK, in_slices, micros, pooled, quantile, repeat};
+use crate::measure::{YARDSTICK, in_slices, micros, pooled, quantile};
 use crate::process::Server;
 
 /// Connections that send at a steady rate.
@@ -94,32 +94,5 @@ impl Load {
             Ok(vec![count as f64 / start.elapsed().as_secs_f64()])
         };
         pooled(rate, |rates| quantile(rates, 0.5))
-    }
-
-    /// Gives the 99th percentile of one connection's round trips in microseconds, while another
-    /// sends all it can.
-    pub fn beside_flood(self, server: &Server) -> Result {
-        let (mut run, mut flood) = (
-            Run::new(self, server),
-            Run::new(Load { piece: 64 << 10, ..load(1, 4 << 20) }, server),
-        );
-        let (mut quiet, mut loud) = (run.connect()?, flood.connect()?);
-        let sample = |span| {
-            let mut latencies = Vec::new();
-            repeat(TAIL_SLICE * span, || {
-                let start = Instant::now();
-                run.begin(&mut quiet)?;
-                while !quiet.advance(&mut run.buffer)? {
-                    if loud.advance(&mut flood.buffer)? {
-                        flood.begin(&mut loud)?;
-                    }
-                }
-                latencies.push(micros(start.elapsed()));
-                Ok(())
-            })?;
-            loud.finish(&mut flood.buffer)?;
-            Ok(latencies)
-        };
-        pooled(sample, |all| quantile(all, 0.99))
     }
 }

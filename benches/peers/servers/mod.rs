@@ -1,5 +1,6 @@
 //! The servers. Each prints its address when it is ready, and serves until it is killed.
 
+pub mod busy;
 pub mod floor;
 pub mod mio;
 pub mod netloop;
@@ -20,8 +21,6 @@ const LOOPBACK: SocketAddr =
     SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 0);
 const BUFFER_BYTES: usize = 64 << 10;
 const MAX_FRAME_BYTES: usize = 2 << 20;
-/// A flood is this many tasks, each of which works for this long and then queues itself again.
-const FLOOD: (usize, Duration) = (1000, Duration::from_micros(1));
 pub const FILE_BYTES: usize = 16 << 20;
 
 /// Listens with netloop's socket options. Connections inherit no-delay, which saves a peer a call.

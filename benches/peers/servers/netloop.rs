@@ -7,23 +7,23 @@ use std::time::Duration;
 
 use netloop::codec::{Delimited, FixedLength, LengthField, Lines, Raw, Utf8};
 use netloop::{
-    Address, Channel, ChannelHandle, ChannelId, ChannelOptions, Context, DatagramHandler,
-    DatagramSocket, EventLoop, EventLoopGroup, Handler, LoopOptions, Packet, Pipeline, Scratch,
-    Select, Server, Sink, Stage, Staged,
+    Address, Channel, ChannelHandle, ChannelId, ChannelOptions, DatagramHandler, DatagramSocket,
+    EventLoop, EventLoopGroup, Handler, LoopOptions, Packet, Pipeline, Scratch, Select, Server,
+    Sink, Stage, Staged,
 };
 
 use super::{
-    FILE_BYTES, FLOOD, LOOPBACK, MAX_FRAME_BYTES, bursts, cached_file, producer, scratch_path,
-    upstream,
+    FILE_BYTES, LOOPBACK, MAX_FRAME_BYTES, bursts, cached_file, producer, scratch_path, upstream,
 };
 use crate::Result;
+use crate::client::beside::ALONE;
 use crate::measure::work_for;
 
 pub fn one_loop<S: Default>() -> io::Result<EventLoopGroup<S>> {
     EventLoopGroup::builder().threads(1).build_with(|_| S::default())
 }
 
-fn listen<S: 'static, H: Handler<S>>(
+pub(super) fn listen<S: 'static, H: Handler<S>>(
     server: Server<S>,
     address: impl Into<Address>,
     make: impl Fn() -> (H::Codec, H) + Send + Sync + 'static,
@@ -36,6 +36,13 @@ fn listen<S: 'static, H: Handler<S>>(
     Ok(())
 }
 
+/// Neighbours that are alone are not sliced either, so that what slicing costs them shows.
+pub(super) fn main_loop<S: Default>() -> io::Result<EventLoop<S>> {
+    let (default, is_alone) = (LoopOptions::new(), std::env::args().any(|it| it == ALONE));
+    let options = if is_alone { default.time_slice(Duration::from_secs(1)) } else { default };
+    EventLoop::with_options(S::default(), options)
+}
+
 /// Runs one loop on this thread, as the peers do. A second thread in the process would make each
 /// system call dearer, in the C library and in the kernel's table of descriptors.
 fn serve_on<S: Default + 'static, H: Handler<S>>(
@@ -43,12 +50,12 @@ fn serve_on<S: Default + 'static, H: Handler<S>>(
     address: impl Into<Address>,
     make: impl Fn() -> (H::Codec, H) + Send + Sync + 'static,
 ) -> Result {
-    let mut event_loop = EventLoop::new(S::default())?;
+    let mut event_loop = main_loop()?;
     listen(configure(Server::new(event_loop.loop_handle())), address, make)?;
     Ok(event_loop.run().map(drop)?)
 }
 
-fn serve<S: Default + 'static, H: Handler<S>>(
+pub(super) fn serve<S: Default + 'static, H: Handler<S>>(
     make: impl Fn() -> (H::Codec, H) + Send + Sync + 'static,
 ) -> Result {
     serve_on(|server| server, LOOPBACK, make)
@@ -64,7 +71,7 @@ fn echo_on(group: EventLoopGroup, work: Duration) -> Result {
 }
 
 /// Calls a function with each message.
-struct OnRead<P, F>(F, PhantomData<P>);
+pub(super) struct OnRead<P, F>(F, PhantomData<P>);
 
 impl<P, F> Handler for OnRead<P, F>
 where
@@ -78,7 +85,10 @@ where
     }
 }
 
-fn on_read<P, F: Fn(&mut Channel, &[u8]) -> io::Result<()>>(codec: P, f: F) -> (P, OnRead<P, F>) {
+pub(super) fn on_read<P, F: Fn(&mut Channel, &[u8]) -> io::Result<()>>(
+    codec: P,
+    f: F,
+) -> (P, OnRead<P, F>) {
     (codec, OnRead(f, PhantomData))
 }
 
@@ -109,18 +119,6 @@ pub fn four_loops(spins: bool) -> Result {
 
 pub fn group_echo(loops: usize, work: Duration) -> Result {
     echo_on(EventLoopGroup::builder().threads(loops).build()?, work)
-}
-
-pub fn echo_beside_tasks() -> Result {
-    fn flood(cx: &mut Context, _: &mut ()) {
-        work_for(FLOOD.1);
-        assert!(cx.execute(flood).is_ok());
-    }
-
-    let mut event_loop = EventLoop::new(())?;
-    (0..FLOOD.0).for_each(|_| flood(&mut event_loop, &mut ()));
-    listen(Server::new(event_loop.loop_handle()), LOOPBACK, || echoing(Raw))?;
-    Ok(event_loop.run().map(drop)?)
 }
 
 pub fn per_loop() -> Result {

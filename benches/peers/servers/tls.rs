@@ -26,6 +26,17 @@ fn server_config() -> Result<Arc<ServerConfig>> {
 }
 
 pub fn connect(socket: Socket) -> Result<StreamOwned<ClientConnection, Socket>> {
+    Ok(StreamOwned::new(client()?, socket))
+}
+
+/// A client's first bytes.
+pub fn hello() -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    client()?.write_tls(&mut bytes)?;
+    Ok(bytes)
+}
+
+fn client() -> Result<ClientConnection> {
     static CONFIG: LazyLock<Arc<ClientConfig>> = LazyLock::new(|| {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(CertificateDer::from_pem_slice(CERTIFICATE));
@@ -37,7 +48,7 @@ pub fn connect(socket: Socket) -> Result<StreamOwned<ClientConnection, Socket>> 
         config.resumption = Resumption::disabled();
         config.into()
     });
-    Ok(StreamOwned::new(ClientConnection::new(CONFIG.clone(), "localhost".try_into()?)?, socket))
+    Ok(ClientConnection::new(CONFIG.clone(), "localhost".try_into()?)?)
 }
 
 pub fn netloop() -> Result {

@@ -10,7 +10,7 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::sync::{broadcast, mpsc};
 use tokio_util::codec::{AnyDelimiterCodec, Decoder, Encoder, LengthDelimitedCodec, LinesCodec};
 
-use super::{BUFFER_BYTES, FLOOD, MAX_FRAME_BYTES, listen, producer, scratch_path, upstream};
+use super::{BUFFER_BYTES, MAX_FRAME_BYTES, listen, producer, scratch_path, upstream};
 use crate::Result;
 use crate::measure::work_for;
 
@@ -64,19 +64,6 @@ pub fn two_workers(work: Duration) -> Result {
     })
 }
 
-pub fn echo_beside_tasks() -> Result {
-    let runtime = runtime()?;
-    for _ in 0..FLOOD.0 {
-        runtime.spawn(async {
-            loop {
-                work_for(FLOOD.1);
-                tokio::task::yield_now().await;
-            }
-        });
-    }
-    serve_on(runtime, |stream| copy(stream, 64))
-}
-
 /// Holds no buffer while it waits.
 pub fn lean_echo() -> Result {
     serve(|mut stream| async move {
@@ -103,7 +90,11 @@ pub fn unix_echo(bytes: usize) -> Result {
 }
 
 /// Echoes frames, and flushes only when there is no whole one left to decode.
-async fn reframe<C, T>(mut stream: TcpStream, mut codec: C, reply: impl Fn(C::Item) -> T) -> Result
+pub(super) async fn reframe<C, T>(
+    mut stream: TcpStream,
+    mut codec: C,
+    reply: impl Fn(C::Item) -> T,
+) -> Result
 where
     C: Decoder<Error: std::error::Error + Send + Sync + 'static>,
     C: Encoder<T, Error = <C as Decoder>::Error>,
