@@ -3,11 +3,11 @@
 //! Freeing another thread's allocation costs twenty times what a queue's slot does. So each thread
 //! writes such values one after another into a chunk, and whoever takes the last of them frees that.
 
-use std::alloc::{Layout, alloc, dealloc, handle_alloc_error};
+use std::alloc::{Layout, alloc_zeroed, dealloc, handle_alloc_error};
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicUsize, Ordering, fence};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 /// One value that is kept keeps its whole chunk, so this is no larger than it must be.
 const CHUNK_BYTES: usize = 8192;
@@ -30,40 +30,24 @@ struct Chunk(NonNull<AtomicUsize>);
 
 impl Chunk {
     fn new() -> Chunk {
+        // Zeroing takes all its cache lines from the core that read them last. Otherwise the queue's
+        // atomic operation would wait for each in turn.
         // SAFETY: the layout's size is not zero.
-        let start = NonNull::new(unsafe { alloc(LAYOUT) });
+        let start = NonNull::new(unsafe { alloc_zeroed(LAYOUT) });
         let count = start.unwrap_or_else(|| handle_alloc_error(LAYOUT)).cast();
         // SAFETY: the allocation is new, and large enough and aligned for the count.
         unsafe { count.write(AtomicUsize::new(REFERENCES)) };
         Chunk(count)
     }
 
-    /// Returns whether they were the last, so that the caller has the chunk to itself.
-    ///
     /// # Safety
     ///
     /// The caller owns that many references, at least one, and has done with what they were for.
-    #[inline]
-    unsafe fn give_up(self, references: usize) -> bool {
-        // SAFETY: the caller's references keep the chunk allocated.
-        let was_last =
-            unsafe { self.0.as_ref() }.fetch_sub(references, Ordering::Release) == references;
-        if was_last {
-            fence(Ordering::Acquire);
-        }
-        was_last
-    }
-
-    /// # Safety
-    ///
-    /// As for [`give_up`](Self::give_up).
-    #[inline]
     unsafe fn release(self, references: usize) {
-        // SAFETY: by the caller's promise; and after the last reference nobody uses the chunk.
-        unsafe {
-            if self.give_up(references) {
-                dealloc(self.0.as_ptr().cast(), LAYOUT);
-            }
+        // SAFETY: the caller's references keep the chunk allocated.
+        if unsafe { self.0.as_ref() }.fetch_sub(references, Ordering::AcqRel) == references {
+            // SAFETY: they were the last, so nobody uses the chunk now.
+            unsafe { dealloc(self.0.as_ptr().cast(), LAYOUT) };
         }
     }
 }
@@ -80,6 +64,7 @@ thread_local! {
     static FILLING: Filling = const {
         Filling { chunk: Cell::new(None), used: Cell::new(CHUNK_BYTES), references: Cell::new(0) }
     };
+    static EMPTYING: Emptying = const { Emptying(Cell::new(None)) };
 }
 
 impl Filling {
@@ -97,25 +82,51 @@ impl Filling {
         (unsafe { chunk.0.byte_add(start) }.cast(), chunk)
     }
 
-    /// Uses the same chunk again if all its values have gone.
     #[cold]
     fn start_afresh(&self) -> Chunk {
-        // SAFETY: the thread owns these, and the header leaves it at least one.
-        let emptied = self.chunk.take().filter(|it| unsafe { it.give_up(self.references.get()) });
-        // SAFETY: nobody else has a reference to an emptied chunk.
-        let chunk = emptied.inspect(|it| unsafe { it.0.write(AtomicUsize::new(REFERENCES)) });
-        let chunk = chunk.unwrap_or_else(Chunk::new);
+        self.leave_chunk();
+        let chunk = Chunk::new();
         self.chunk.set(Some(chunk));
         self.references.set(REFERENCES);
         chunk
+    }
+
+    fn leave_chunk(&self) {
+        if let Some(chunk) = self.chunk.take() {
+            // SAFETY: the thread owns these, and the header leaves it at least one.
+            unsafe { chunk.release(self.references.get()) };
+        }
     }
 }
 
 impl Drop for Filling {
     fn drop(&mut self) {
-        if let Some(chunk) = self.chunk.get() {
-            // SAFETY: as in `start_afresh`.
-            unsafe { chunk.release(self.references.get()) };
+        self.leave_chunk();
+    }
+}
+
+/// References that a thread has done with, all to one chunk. Giving each up by itself would add half to
+/// the cost of a task.
+struct Emptying(Cell<Option<(Chunk, usize)>>);
+
+impl Emptying {
+    /// # Safety
+    ///
+    /// As for [`Chunk::release`], of one reference.
+    #[inline]
+    unsafe fn add(&self, chunk: Chunk) {
+        match self.0.get() {
+            Some((same, count)) if same.0 == chunk.0 => self.0.set(Some((chunk, count + 1))),
+            _ => drop(Emptying(Cell::new(self.0.replace(Some((chunk, 1)))))),
+        }
+    }
+}
+
+impl Drop for Emptying {
+    fn drop(&mut self) {
+        if let Some((chunk, count)) = self.0.get() {
+            // SAFETY: `add` was given each of them.
+            unsafe { chunk.release(count) };
         }
     }
 }
@@ -158,7 +169,7 @@ impl<T> Spilled<T> {
         // SAFETY: by the invariant. The value has left the chunk before that is released.
         unsafe {
             let value = self.value.read();
-            self.chunk.release(1);
+            EMPTYING.try_with(|it| it.add(self.chunk)).unwrap_or_else(|_| self.chunk.release(1));
             value
         }
     }
@@ -208,9 +219,8 @@ mod tests {
     }
 
     #[test]
-    fn an_emptied_chunk_is_used_again_and_what_cannot_fit_is_handed_back() {
-        let first = spill([0_u8; 2048]).chunk.0;
-        assert!((0..20).all(|_| spill([0_u8; 2048]).chunk.0 == first));
+    fn what_cannot_fit_is_handed_back() {
+        assert!(Spilled::new([0_u8; 2048]).is_ok());
         assert!(Spilled::new([0_u8; 2049]).is_err() && Spilled::new(()).is_err());
     }
 }

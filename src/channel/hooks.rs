@@ -78,6 +78,7 @@ impl<S> Hooks<S> for ChannelHooks {
     }
 
     fn close_all(&self, cx: &mut Context<S>, state: &mut S) -> (usize, usize) {
+        cx.take_last_turns(state);
         // What the last tasks wrote still gets its chance.
         (0..TURNS_TO_DRAIN).for_each(|_| self.end_turn(cx, state));
         // A move that is refused brings its channel back under a new key.

@@ -71,7 +71,11 @@ impl<S> Context<S> {
         let pool = Arc::clone(commons.upper(|| MemoryPool::new(commons.memory_budget)));
         let summon = move || _ = handle.post(|cx, _| cx.shed());
         let channels = Channels::<S> {
-            streams: Streams::new(self.clock().clone(), commons.memory_budget / commons.loops),
+            streams: Streams::new(
+                self.clock().clone(),
+                commons.memory_budget / commons.loops,
+                self.slice_length(),
+            ),
             datagrams: Datagrams::new(),
             account: Account::new(pool, self.output_budget(), summon),
             tally: Tally::default(),

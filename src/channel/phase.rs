@@ -26,6 +26,8 @@ pub(super) enum Awaits {
     Writable,
     /// The socket polls as writable and still takes nothing, so only a timer can say when to retry.
     Timer,
+    /// It has sent for a slice, and waits in the loop's backlog.
+    Turn,
 }
 
 /// How far a shutdown has come with one channel.

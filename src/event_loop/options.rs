@@ -63,7 +63,7 @@ impl<S> LoopOptions<S> {
     pub fn new() -> LoopOptions<S> {
         LoopOptions {
             io_ratio: 50,
-            time_slice: Duration::from_micros(100),
+            time_slice: Duration::from_micros(80),
             max_pending_tasks: None,
             task_queue: None,
             when_full: WhenFull::Wait,
@@ -91,7 +91,7 @@ impl<S> LoopOptions<S> {
     }
 
     /// Sets how long one channel, producer or queue of tasks may keep the rest of the loop waiting,
-    /// from 1 µs to 1 s (default 100 µs). A callback is never interrupted, so it can overrun this.
+    /// from 1 µs to 1 s (default 80 µs). A callback is never interrupted, so it can overrun this.
     pub fn time_slice(mut self, length: Duration) -> Self {
         self.time_slice = length;
         self

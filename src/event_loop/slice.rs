@@ -168,8 +168,10 @@ impl<S> Context<S> {
         let before = if has_begun { slice.looked_at } else { self.meter.looked_at.get() };
         let now = self.read_clock();
         let steps = u64::from(slice.stride - slice.steps_to_look);
-        let gap = nanos(self.meter.length) / LOOKS_PER_SLICE;
-        let fitting = steps * gap / now.0.saturating_sub(before.0).max(1);
+        let (usual_gap, time_left) =
+            (nanos(self.meter.length) / LOOKS_PER_SLICE, slice.ends.0.saturating_sub(now.0));
+        let gap = if time_left > 0 { usual_gap.min(time_left) } else { usual_gap };
+        let fitting = (steps * gap).div_ceil(now.0.saturating_sub(before.0).max(1));
         let longest = (slice.stride * STRIDE_GROWTH).min(LONGEST_STRIDE);
         slice.stride = fitting.clamp(1, longest.into()) as u32;
         (slice.steps_to_look, slice.looked_at) = (slice.stride, now);

@@ -8,9 +8,6 @@ use crate::wire::{Outbound, Output, Piece, Progress, Spares};
 /// How much a layer encodes ahead of the socket.
 const CHUNK_BYTES: usize = 128 * 1024;
 
-/// One channel's share of a flush, after which the others get their turn.
-const CHUNKS_PER_FLUSH: usize = 16;
-
 /// Transforms a channel's bytes beneath its codec, as TLS does.
 ///
 /// Add one with [`ChannelOptions::layer`](crate::ChannelOptions::layer), or in mid-stream with
@@ -201,7 +198,7 @@ impl Layers {
         spares: &mut Spares<Outbound>,
         mut send: impl FnMut(&mut Outbound) -> io::Result<Progress>,
     ) -> io::Result<Progress> {
-        for _ in 0..CHUNKS_PER_FLUSH {
+        loop {
             self.encode_ahead(plain, finishing, spares)?;
             let Some(wire) = self.levels[0].encoded.as_deref_mut().filter(|wire| !wire.is_empty())
             else {
@@ -218,7 +215,6 @@ impl Layers {
                 unfinished => return Ok(unfinished),
             }
         }
-        Ok(Progress::Blocked)
     }
 
     fn encode_ahead(

@@ -31,8 +31,8 @@ const FILE_CHUNK: u64 = 64 * 1024;
 /// Every system takes 1,024, but more than this would rarely fit in the socket's buffer.
 const PARTS_PER_SEND: usize = 256;
 
-/// One channel's share of a flush, after which the others get their turn.
-const SENDS_PER_FLUSH: usize = 16;
+/// However little a send carries, it takes about as long as this many bytes do.
+const SEND_WEIGHT: usize = 16 * 1024;
 
 /// What a segment that holds a descriptor counts as, so that the limits on bytes bound those too.
 const DESCRIPTOR_WEIGHT: usize = 4096;
@@ -73,6 +73,8 @@ pub(crate) enum Progress {
     Done,
     /// Go on when the socket is writable.
     Blocked,
+    /// The transport might take more, but the channel has had its share.
+    Unfinished,
     /// The kernel is short of memory. Go on after a pause.
     Starved,
 }
@@ -289,27 +291,29 @@ impl Outbound {
         }
     }
 
-    /// Sends what the transport will take. Adds the bytes sent to `sent`, and the marks that were
-    /// passed to `marks`.
+    /// Sends what the transport will take, until `sent` has reached `share`. Adds the bytes sent to
+    /// `sent`, and the marks that were passed to `marks`.
     #[inline(always)]
     pub(crate) fn flush(
         &mut self,
         transport: &Transport,
         sent: &mut usize,
+        share: usize,
         marks: &mut Vec<u64>,
     ) -> io::Result<Progress> {
         let mut sends = 0;
         while !self.is_empty() {
+            let left = share.saturating_sub(*sent + sends * SEND_WEIGHT).min(MAX_TRANSFER_BYTES);
             let outcome = match self.segments.front() {
                 Some(&Segment::Mark(tag)) => {
                     marks.push(tag);
                     self.pop_front();
                     continue;
                 }
-                _ if sends == SENDS_PER_FLUSH => return Ok(Progress::Blocked),
-                None if self.tail.len() <= MAX_TRANSFER_BYTES => self.send_tail(transport),
-                None | Some(Segment::Bytes(..)) => self.send_gathered(transport),
-                Some(_) => self.send_special(transport),
+                _ if left == 0 => return Ok(Progress::Unfinished),
+                None if self.tail.len() <= left => self.send_tail(transport),
+                None | Some(Segment::Bytes(..)) => self.send_gathered(transport, left),
+                Some(_) => self.send_special(transport, left),
             };
             sends += 1;
             match outcome {
@@ -341,7 +345,7 @@ impl Outbound {
         Ok((count, true))
     }
 
-    fn send_gathered(&mut self, transport: &Transport) -> io::Result<(usize, bool)> {
+    fn send_gathered(&mut self, transport: &Transport, left: usize) -> io::Result<(usize, bool)> {
         let mut parts = ArrayVec::<IoSlice<'_>, PARTS_PER_SEND>::new();
         let mut offered = 0;
         let run = self.segments.iter().map(|segment| match segment {
@@ -350,7 +354,7 @@ impl Outbound {
         });
         for bytes in run.chain([Some(&self.tail[..])]).map_while(|bytes| bytes).take(PARTS_PER_SEND)
         {
-            let bytes = &bytes[..bytes.len().min(MAX_TRANSFER_BYTES - offered)];
+            let bytes = &bytes[..bytes.len().min(left - offered)];
             offered += bytes.len();
             parts.extend((!bytes.is_empty()).then(|| IoSlice::new(bytes)));
         }
@@ -360,7 +364,7 @@ impl Outbound {
         Ok((count, count < offered))
     }
 
-    fn send_special(&mut self, transport: &Transport) -> io::Result<(usize, bool)> {
+    fn send_special(&mut self, transport: &Transport, left: usize) -> io::Result<(usize, bool)> {
         match self.segments.front_mut() {
             Some(Segment::WithFd(bytes, fd)) => {
                 let count = ancillary::send_with_fd(transport.socket()?, bytes, fd.as_fd())?;
@@ -370,7 +374,7 @@ impl Outbound {
                 Ok((count, false))
             }
             Some(Segment::File { file, offset, len, must_copy }) => {
-                let offered = (*len).min(MAX_TRANSFER_BYTES as u64) as usize;
+                let offered = (*len).min(left as u64) as usize;
                 let result = match transport.socket() {
                     Ok(socket) if !*must_copy => {
                         zero_copy::send_file(socket, file, *offset, offered)
@@ -386,7 +390,7 @@ impl Outbound {
                     Err(error) if error.kind() == io::ErrorKind::Unsupported => {
                         *must_copy = true;
                         self.read_file_chunk()?;
-                        self.send_gathered(transport)
+                        self.send_gathered(transport, left)
                     }
                     Err(error) => Err(error),
                 }
@@ -493,14 +497,16 @@ mod tests {
                 }
                 assert!(queue.backlog() >= expected.len() - sent, "seed {seed}");
                 lock(&pipe).window = sent + [0, 1, 500, 200_000][random.usize(..4)];
-                queue.flush(&transport, &mut sent, &mut marks).unwrap();
+                queue.flush(&transport, &mut sent, usize::MAX, &mut marks).unwrap();
                 assert!(
                     marks.last().is_none_or(|&position| position <= sent as u64),
                     "seed {seed}"
                 );
             }
             lock(&pipe).window = usize::MAX;
-            while queue.flush(&transport, &mut sent, &mut marks).unwrap() != Progress::Done {}
+            while queue.flush(&transport, &mut sent, usize::MAX, &mut marks).unwrap()
+                != Progress::Done
+            {}
             assert!(lock(&pipe).output == expected, "seed {seed}");
             assert_eq!((queue.backlog(), marks.len()), (0, marks_put), "seed {seed}");
         }

@@ -83,11 +83,11 @@ impl Neighbours {
     fn quiet_load(self) -> Load {
         match self {
             Neighbours::Streams(busy) if busy.route != Route::Download => {
-                Load { framing: busy.framing, route: busy.route, ..load(1, 16) }
+                Load { framing: busy.framing, route: busy.route, ..load(1, 32) }
             }
             #[cfg(feature = "rustls")]
-            Neighbours::Hellos(_) => Load { route: Route::Tls, ..load(1, 16) },
-            _ => load(1, 16),
+            Neighbours::Hellos(_) => Load { route: Route::Tls, ..load(1, 32) },
+            _ => load(1, 32),
         }
     }
 

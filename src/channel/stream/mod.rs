@@ -24,6 +24,7 @@ mod turns;
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use self::calls::{Channel, ChannelId};
 use self::flush::Replies;
@@ -52,7 +53,12 @@ use crate::pipeline::{CloseReason, Layers, ScratchBuffers};
 use crate::sys::Selector;
 use crate::sys::zero_copy::SplicePipe;
 use crate::table::{Key, Table};
-use crate::wire::{Address, Inbound, InboundSpares, Outbound, Reusable, Spares, Transport};
+use crate::wire::{
+    Address, Inbound, InboundSpares, Outbound, READ_BYTES, Reusable, Spares, Transport,
+};
+
+/// About how fast a kernel takes output.
+const BYTES_PER_MICROSECOND: usize = 6500;
 
 /// A loop's stream channels.
 pub(super) struct Streams<S: 'static> {
@@ -71,6 +77,10 @@ struct Common<S: 'static> {
     clock: Clock,
     /// It wraps: a false match only costs a copy.
     turn: u16,
+    /// A send cannot be stopped when its slice is spent, so it is given what should take that long.
+    bytes_per_flush: usize,
+    /// The channels that have used that up in this turn.
+    unfinished_sends: Vec<Key>,
     dirty: DirtyList,
     replies: Replies,
     notices: VecDeque<(Key, Notice<S>)>,
@@ -174,10 +184,14 @@ struct Entry<'a, S: 'static> {
 
 impl<S> Streams<S> {
     /// `memory` is the loop's share of the budget, by which its spare buffers are bounded.
-    pub(super) fn new(clock: Clock, memory: usize) -> Streams<S> {
+    pub(super) fn new(clock: Clock, memory: usize, slice: Duration) -> Streams<S> {
         let common = Common {
             clock,
             turn: 0,
+            unfinished_sends: Vec::new(),
+            bytes_per_flush: (slice.as_micros() as usize)
+                .saturating_mul(BYTES_PER_MICROSECOND)
+                .max(READ_BYTES),
             dirty: DirtyList::default(),
             replies: Replies::default(),
             parked: BTreeMap::new(),

@@ -63,6 +63,7 @@ impl<S> Context<S> {
         while let Some((culprit, panic)) = self.streams().common.panics.pop() {
             self.report_panic(&culprit, panic);
         }
+        self.queue_unfinished_sends();
         self.queue_stopped_producers();
         self.review_load_if_due();
         let streams = self.streams();

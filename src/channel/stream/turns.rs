@@ -1,15 +1,40 @@
-//! A stream that has spent its slice of reading waits in the loop's backlog, as does a handshake.
+//! A stream that has spent its slice of reading or sending waits in the loop's backlog, as does a handshake.
 
 use super::io::ReadCause;
 use super::notices::MOST_WAITING_NOTICES;
 use super::state::Hold;
+use crate::channel::phase::Awaits;
 use crate::event_loop::{Context, Line};
 use crate::table::Key;
 
 /// The replies of a long batch are sent after this many slices. A send after each would cost a tenth.
 const SLICES_PER_SEND: u8 = 16;
 
+/// What a channel may send as its loop ends: more than any socket's buffer holds.
+const LAST_FLUSH_BYTES: usize = 16 << 20;
+
 impl<S> Context<S> {
+    #[inline]
+    pub(super) fn queue_unfinished_sends(&mut self) {
+        while let Some(key) = self.streams().common.unfinished_sends.pop() {
+            self.wait_in(Line::Sockets, move |cx, _| {
+                let entry = cx.entry(key).filter(|it| it.state().outflow.awaits() == Awaits::Turn);
+                if let Some(mut entry) = entry {
+                    entry.change().outflow.wait_for(Awaits::Nothing);
+                    _ = entry.transmit();
+                }
+            });
+        }
+    }
+
+    /// For a loop that is ending, and has no later turn to put anything off to.
+    pub(in crate::channel) fn take_last_turns(&mut self, state: &mut S) {
+        let common = &mut self.streams().common;
+        common.bytes_per_flush = common.bytes_per_flush.max(LAST_FLUSH_BYTES);
+        self.queue_unfinished_sends();
+        self.serve_all_waiting(state);
+    }
+
     /// A batch that waits keeps its read buffer and its notices, and there must be room for both.
     #[cold]
     pub(super) fn may_interrupt_batch(&mut self, key: Key) -> bool {

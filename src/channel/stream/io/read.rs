@@ -49,7 +49,10 @@ impl<S> Context<S> {
                 Reader { cx, state, handler, key, slice, had_message: false, is_drained }.run(cause)
             },
         );
-        if !*is_drained && let Some(mut entry) = self.entry(key) {
+        if !*is_drained
+            && let Some(mut entry) = self.entry(key)
+            && !entry.state().inflow.awaits_turn()
+        {
             entry.renew_registration_later();
         }
     }

@@ -14,6 +14,9 @@ use crate::table::Key;
 use crate::unwind;
 use crate::wire::{Checkpoint, Outbound, Output, Progress};
 
+/// About how much longer a byte takes to send through layers, such as TLS.
+const LAYERS_SLOWDOWN: usize = 4;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Writer {
     /// Code on the loop, whose write is admitted once it is encoded.
@@ -272,15 +275,18 @@ impl<S> Entry<'_, S> {
     #[inline(always)]
     fn flush_queues(&mut self, sent: &mut usize) -> io::Result<Progress> {
         let (stream, common) = (&mut self.conn.stream, &mut *self.common);
-        let (transport, marks) = (&stream.transport, &mut common.marks);
+        let (transport, marks, share) =
+            (&stream.transport, &mut common.marks, common.bytes_per_flush);
         match self.conn.extras.as_mut().and_then(|extras| extras.portable.layers.as_mut()) {
             Some(layers) => {
                 let finishing = stream.state.outflow.stage() == OutputStage::SayingGoodbye;
-                let send = |queue: &mut Outbound| queue.flush(transport, sent, marks);
+                let send = |queue: &mut Outbound| {
+                    queue.flush(transport, sent, share / LAYERS_SLOWDOWN, marks)
+                };
                 layers.flush(&mut stream.output, finishing, &mut common.outbound, send)
             }
             None => match &mut stream.output {
-                Some(queue) => queue.flush(transport, sent, marks),
+                Some(queue) => queue.flush(transport, sent, share, marks),
                 None => Ok(Progress::Done),
             },
         }
@@ -367,6 +373,10 @@ impl<S> Entry<'_, S> {
         match progress {
             Progress::Done => {}
             Progress::Blocked => self.change().outflow.wait_for(Awaits::Writable),
+            Progress::Unfinished => {
+                self.change().outflow.wait_for(Awaits::Turn);
+                self.common.unfinished_sends.push(self.key);
+            }
             Progress::Starved => {
                 self.change().outflow.wait_for(Awaits::Timer);
                 self.set_deadline_in(Deadline::Retry, RETRY_DELAY);

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::rc::Rc;
 
-use crate::channel::phase::Drain;
+use crate::channel::phase::{Awaits, Drain};
 use crate::channel::stream::calls::{Channel, ChannelId};
 use crate::channel::stream::handler::{AnyPipeline, Handler, Parts, wrong_handler};
 use crate::channel::stream::io::Relay;
@@ -220,6 +220,9 @@ impl<S> Context<S> {
         stream.state.inflow.release(Hold::Link);
         stream.state.inflow.release(Hold::OtherLoop);
         stream.state.inflow.release(Hold::Turn);
+        if stream.state.outflow.awaits() == Awaits::Turn {
+            stream.state.outflow.wait_for(Awaits::Nothing);
+        }
         let Extras { portable: extras, alarm, links, .. } = *extras.unwrap_or_default();
         if let Some((alarm, _)) = alarm {
             self.cancel_timer(alarm);

@@ -55,6 +55,8 @@ pub(crate) trait StandIn {
 impl<S> Context<S> {
     pub(crate) fn set_stand_in(&mut self, stand_in: Box<dyn StandIn>) {
         self.streams().stand_in = Some(stand_in);
+        // Its sends take no time.
+        self.streams().common.bytes_per_flush = usize::MAX;
     }
 
     /// Makes a channel, with the default options, of a connected stream socket: a

@@ -245,6 +245,7 @@ impl<S> Entry<'_, S> {
         let now = KernelQueues { unacknowledged: transport.unacknowledged_bytes(), unread };
         let before = self.deadlines().record_look(now);
         let has_taken = now.unacknowledged < before.unacknowledged
+            || self.state().outflow.awaits() == Awaits::Turn
             || self.state().outflow.awaits() == Awaits::Writable && self.is_ready(Interest::WRITE);
         if has_taken {
             self.note_output_taken();
