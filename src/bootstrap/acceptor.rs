@@ -174,7 +174,7 @@ impl<B> Acceptor<B> {
 
     /// Accepts for one slice. The selector reports what is left again.
     fn accept(self: &Arc<Self>, listener: &Socket, cx: &mut Context<B>) -> Next {
-        let mut slice = cx.begin_slice(Worker::Socket, cx.slice_length());
+        let mut slice = cx.begin_slice(Worker::Socket);
         loop {
             if !self.destination.has_room() {
                 self.rest(cx, SHORTEST_REST);

@@ -149,7 +149,7 @@ where
     }
 
     fn open_waiting(self: Arc<Self>, cx: &mut Context<S>, index: usize) {
-        let (mut slice, mut was_full) = (cx.begin_slice(Worker::Socket, cx.slice_length()), false);
+        let (mut slice, mut was_full) = (cx.begin_slice(Worker::Socket), false);
         while let Some((accepted, left)) = self.pop(index) {
             was_full |= left + 1 >= LANE_LENGTH;
             self.recipe.open(cx, accepted);

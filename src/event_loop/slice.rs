@@ -37,7 +37,7 @@ pub(crate) enum Worker {
 #[derive(Clone, Copy)]
 pub(crate) struct Slice {
     worker: Worker,
-    length: Duration,
+    length_ns: u64,
     /// [`Time::NEVER`] until the clock has been read for it.
     ends: Time,
     looked_at: Time,
@@ -50,7 +50,12 @@ impl Slice {
     #[inline]
     pub(crate) fn new(worker: Worker, length: Duration) -> Slice {
         let (ends, looked_at) = (Time::NEVER, Time::default());
-        Slice { worker, length, ends, looked_at, stride: 1, steps_to_look: 1 }
+        Slice { worker, length_ns: nanos(length), ends, looked_at, stride: 1, steps_to_look: 1 }
+    }
+
+    #[inline]
+    fn begin_at(&mut self, now: Time) {
+        (self.looked_at, self.ends) = (now, Time(now.0.saturating_add(self.length_ns)));
     }
 
     pub(super) fn extend_to(&mut self, time: Time) {
@@ -60,7 +65,7 @@ impl Slice {
 
 /// What all the slices of a loop share.
 pub(super) struct Meter {
-    length: Duration,
+    length_ns: u64,
     /// Counts steps, so that equal counts mean the same callback. It wraps.
     step: Cell<u32>,
     /// The clock's last reading, and the step that it came before.
@@ -73,7 +78,13 @@ pub(super) struct Meter {
 impl Meter {
     pub(super) fn new(length: Duration) -> Meter {
         let (step, looked_at) = Default::default();
-        Meter { length, step, looked_at, step_looked_before: Cell::new(1), is_crowded: false }
+        Meter {
+            length_ns: nanos(length),
+            step,
+            looked_at,
+            step_looked_before: Cell::new(1),
+            is_crowded: false,
+        }
     }
 
     #[inline]
@@ -98,7 +109,7 @@ impl Meter {
 impl<S> Context<S> {
     #[inline]
     pub(crate) fn slice_length(&self) -> Duration {
-        self.meter.length
+        Duration::from_nanos(self.meter.length_ns)
     }
 
     /// Differs from one callback to the next.
@@ -118,11 +129,19 @@ impl<S> Context<S> {
     /// Unless the clock has just been read, the slice's first step is free. That spares the usual
     /// work, which has only one, any reading at all.
     #[inline]
-    pub(crate) fn begin_slice(&self, worker: Worker, length: Duration) -> Slice {
-        let (meter, mut slice) = (&self.meter, Slice::new(worker, length));
+    pub(crate) fn begin_slice(&self, worker: Worker) -> Slice {
+        self.begin_own_slice(Slice {
+            length_ns: self.meter.length_ns,
+            ..Slice::new(worker, Duration::ZERO)
+        })
+    }
+
+    /// Like [`begin_slice`](Self::begin_slice), for one of another length.
+    #[inline]
+    pub(crate) fn begin_own_slice(&self, mut slice: Slice) -> Slice {
+        let meter = &self.meter;
         if meter.step_looked_before.get() == meter.step.get() {
-            slice.looked_at = meter.looked_at.get();
-            slice.ends = slice.looked_at + length;
+            slice.begin_at(meter.looked_at.get());
         }
         meter.count_step();
         slice
@@ -169,14 +188,14 @@ impl<S> Context<S> {
         let now = self.read_clock();
         let steps = u64::from(slice.stride - slice.steps_to_look);
         let (usual_gap, time_left) =
-            (nanos(self.meter.length) / LOOKS_PER_SLICE, slice.ends.0.saturating_sub(now.0));
+            (self.meter.length_ns / LOOKS_PER_SLICE, slice.ends.0.saturating_sub(now.0));
         let gap = if time_left > 0 { usual_gap.min(time_left) } else { usual_gap };
         let fitting = (steps * gap).div_ceil(now.0.saturating_sub(before.0).max(1));
         let longest = (slice.stride * STRIDE_GROWTH).min(LONGEST_STRIDE);
         slice.stride = fitting.clamp(1, longest.into()) as u32;
         (slice.steps_to_look, slice.looked_at) = (slice.stride, now);
         if !has_begun {
-            slice.ends = now + slice.length;
+            slice.begin_at(now);
         }
         now >= slice.ends
     }
@@ -191,13 +210,13 @@ impl<S> Context<S> {
         };
         let is_waiting = |lane| worker != Worker::Lane(lane) && self.has_work_in(lane, now);
         let has_rival = self.meter.is_crowded
-            || now >= self.turn_began() + self.meter.length * SLICES_ALONE
+            || now >= self.turn_began() + self.slice_length() * SLICES_ALONE
             || !self.backlog.is_empty()
             || Lane::ALL.into_iter().any(is_waiting)
             || self.upper.hooks().is_some_and(|hooks| hooks.work_count(self) > own_work)
             || self.selector_may_have_news();
         if !has_rival {
-            slice.extend_to(now + self.meter.length);
+            slice.extend_to(now + self.slice_length());
         }
         !has_rival
     }

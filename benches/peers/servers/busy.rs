@@ -34,15 +34,15 @@ const DATAGRAM_WORK: Duration = Duration::from_micros(20);
 
 /// The quiet client's lines are the longer ones.
 fn work_on(line: &[u8], work: Duration) {
-if line.len() < 16 {
-work_for(work);
-}
+    if line.len() < 16 {
+        work_for(work);
+    }
 }
 
 pub fn netloop_lines(work: Duration) -> Result {
     serve(move || {
         on_read(Lines::default(), move |ch, line| {
-work_on(line, work);
+            work_on(line, work);
             ch.write(line)
         })
     })
@@ -51,7 +51,7 @@ work_on(line, work);
 pub fn tokio_lines(work: Duration) -> Result {
     tokio::serve(|stream| {
         tokio::reframe(stream, LinesCodec::new(), move |line: String| {
-work_on(line.as_bytes(), work);
+            work_on(line.as_bytes(), work);
             line
         })
     })

@@ -92,7 +92,7 @@ impl<S> Context<S> {
         if self.endpoint(key).is_none_or(|endpoint| endpoint.reading == Reading::InTurn) {
             return;
         }
-        let mut slice = self.begin_slice(Worker::Socket, self.slice_length());
+        let mut slice = self.begin_slice(Worker::Socket);
         while self.receive_packets(state, key).is_some() {
             if self.must_yield(&mut slice) {
                 self.channels().datagrams.change(key, |it| it.reading = Reading::InTurn);

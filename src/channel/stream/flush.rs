@@ -5,8 +5,9 @@
 
 use std::ops::Range;
 
+use super::Entry;
 use super::io::ReadCause;
-use crate::event_loop::{Context, Worker};
+use crate::event_loop::{Context, Slice, Worker};
 use crate::table::Key;
 
 /// A read that has more channels than this written to is a broadcast. That waits, so that each
@@ -21,23 +22,35 @@ pub(super) struct Replies {
     has_overdue: bool,
 }
 
+/// The dirty list as a ready channel finds it.
+pub(super) struct BeforeRead {
+    listed: usize,
+    /// Whether the channel may be far down the list already.
+    is_overdue: bool,
+}
+
+impl<S> Entry<'_, S> {
+    #[inline]
+    pub(super) fn before_read(&self) -> BeforeRead {
+        let is_overdue = self.common.replies.has_overdue && self.conn.dirty.is_set();
+        BeforeRead { listed: self.common.dirty.len(), is_overdue }
+    }
+}
+
 impl<S> Context<S> {
     /// Reads a channel that has just become ready.
     #[inline(always)]
-    pub(super) fn read_for_replies(&mut self, state: &mut S, key: Key) {
-        let Some(entry) = self.entry(key) else { return };
-        let before = entry.common.dirty.len();
-        let is_overdue = entry.common.replies.has_overdue && entry.conn.dirty.is_set();
+    pub(super) fn read_for_replies(&mut self, state: &mut S, key: Key, before: BeforeRead) {
         self.read_channel(state, key, ReadCause::Readable);
         let common = &mut self.streams().common;
         let after = common.dirty.len();
-        if after > before + MOST_REPLIES {
+        if after > before.listed + MOST_REPLIES {
             self.send_stream_replies();
             self.streams().common.replies.unsent = after..after;
         } else {
             common.replies.unsent.end = after;
         }
-        if is_overdue {
+        if before.is_overdue {
             self.send_early(key);
         }
     }
@@ -56,6 +69,7 @@ impl<S> Context<S> {
         self.entry(key).iter_mut().for_each(|entry| entry.send_unless_in_batch());
     }
 
+    #[inline]
     pub(in crate::channel) fn settle_streams(&mut self) {
         let common = &mut self.streams().common;
         // Settling one channel can dirty a linked one, or itself. That waits for the next call.
@@ -76,7 +90,7 @@ impl<S> Context<S> {
     fn settle_for_a_slice(&mut self, count: usize) -> bool {
         // As long as the turn so far, or the list would fall behind what a long turn adds to it.
         let length = self.slice_length().max(self.read_clock().since(self.turn_began()));
-        let mut slice = self.begin_slice(Worker::Flush, length);
+        let mut slice = self.begin_own_slice(Slice::new(Worker::Flush, length));
         for left in (0..count).rev() {
             self.settle_next();
             if left > 0 && self.must_yield(&mut slice) {

@@ -117,7 +117,20 @@ impl<S> Context<S> {
         key: Key,
         f: impl FnOnce(&mut dyn AnyHandler<S>, &mut Context<S>, &mut S) -> io::Result<()>,
     ) {
-        let began = self.streams().common.balancer.is_timing().then(|| self.clock().now());
+        self.call_as(None, state, key, f);
+    }
+
+    #[inline(always)]
+    fn call_as(
+        &mut self,
+        replying: Option<Key>,
+        state: &mut S,
+        key: Key,
+        f: impl FnOnce(&mut dyn AnyHandler<S>, &mut Context<S>, &mut S) -> io::Result<()>,
+    ) {
+        let common = &mut self.streams().common;
+        common.replying = replying;
+        let began = common.balancer.is_timing().then(|| common.clock.now());
         let outcome = with_handler(
             self,
             #[inline(always)]
@@ -146,8 +159,7 @@ impl<S> Context<S> {
         key: Key,
         f: impl FnOnce(&mut dyn AnyHandler<S>, &mut Context<S>, &mut S) -> io::Result<()>,
     ) {
-        self.streams().common.replying = Some(key);
-        self.call(state, key, f);
+        self.call_as(Some(key), state, key, f);
         let common = &mut self.streams().common;
         (common.replying, common.has_more_input) = (None, false);
     }
@@ -208,7 +220,7 @@ impl<S> Context<S> {
     /// turn.
     pub(in crate::channel) fn deliver_notices(&mut self, state: &mut S) {
         let (mut left, mut may_extend) = (self.streams().common.notices.len(), true);
-        let mut slice = self.begin_slice(Worker::Flush, self.slice_length());
+        let mut slice = self.begin_slice(Worker::Flush);
         let first = left;
         while left > 0 {
             // A move that has been put off is reached in this round.

@@ -55,7 +55,8 @@ impl<S> Context<S> {
         if entry.conn.notices.any() {
             return entry.notify_readable();
         }
-        self.read_for_replies(state, key);
+        let before = entry.before_read();
+        self.read_for_replies(state, key, before);
     }
 
     #[inline]
@@ -63,12 +64,14 @@ impl<S> Context<S> {
         while let Some((culprit, panic)) = self.streams().common.panics.pop() {
             self.report_panic(&culprit, panic);
         }
-        self.queue_unfinished_sends();
-        self.queue_stopped_producers();
-        self.review_load_if_due();
-        let streams = self.streams();
-        streams.common.turn = streams.common.turn.wrapping_add(1);
-        if !streams.draining_sinks.is_empty() {
+        let (now, streams) = (self.turn_began(), self.streams());
+        let common = &mut streams.common;
+        common.turn = common.turn.wrapping_add(1);
+        let has_waiting = !common.unfinished_sends.is_empty() || common.producers.work_count() > 0;
+        if has_waiting || common.balancer.is_review_due(now) || !streams.draining_sinks.is_empty() {
+            self.queue_unfinished_sends();
+            self.queue_stopped_producers();
+            self.review_load_if_due();
             self.wake_draining_sinks();
         }
     }
@@ -137,7 +140,7 @@ impl<S> Entry<'_, S> {
     #[inline(always)]
     pub(super) fn send_unless_in_batch(&mut self) {
         if self.state().inflow.is_held_by(Hold::TurnInBatch) && self.state().outflow.is_open() {
-            self.update_pressure(0);
+            self.reborrow().count_unsent();
         } else {
             _ = self.transmit();
         }

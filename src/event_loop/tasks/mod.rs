@@ -20,7 +20,7 @@ pub use self::task::Task;
 pub(super) use self::task::{LocalTask, Origin};
 use super::clock::Time;
 use super::context::Context;
-use super::slice::Worker;
+use super::slice::{Slice, Worker};
 use crate::error::{Error, Rejected};
 use crate::sys::InlineFn;
 
@@ -223,7 +223,8 @@ impl<S> Context<S> {
         if was_behind {
             self.read_clock();
         }
-        let (mut slice, mut ran) = (self.begin_slice(Worker::Lane(lane), length), 0);
+        let (mut slice, mut ran) =
+            (self.begin_own_slice(Slice::new(Worker::Lane(lane), length)), 0);
         while run_one(self).is_some() {
             ran += 1;
             if ran == count {

@@ -40,7 +40,7 @@ impl<S> Context<S> {
     #[inline(always)]
     pub(crate) fn read_channel(&mut self, state: &mut S, key: Key, cause: ReadCause) {
         let is_drained = &mut (cause == ReadCause::Resumed);
-        let slice = self.begin_slice(Worker::Socket, self.slice_length());
+        let slice = self.begin_slice(Worker::Socket);
         self.call_for_replies(
             state,
             key,
@@ -66,10 +66,7 @@ impl<S> Reader<'_, S> {
 
     #[inline(always)]
     fn run(&mut self, cause: ReadCause) -> io::Result<()> {
-        let delivered = match cause {
-            ReadCause::UnfinishedBatch => self.resume_batch(),
-            _ => self.deliver(cause == ReadCause::Readable),
-        };
+        let delivered = self.deliver(cause);
         let (had_message, entry) = (self.had_message, self.entry());
         let inflow = entry.state().inflow;
         // The next part of an unfinished frame is in no hurry.
@@ -86,8 +83,11 @@ impl<S> Reader<'_, S> {
     }
 
     #[inline(always)]
-    fn deliver(&mut self, is_readable: bool) -> io::Result<()> {
-        let mut entry = self.entry();
+    fn deliver(&mut self, cause: ReadCause) -> io::Result<()> {
+        if cause == ReadCause::UnfinishedBatch && !self.resume_batch()? {
+            return Ok(());
+        }
+        let (is_readable, mut entry) = (cause != ReadCause::Resumed, self.entry());
         let inflow = entry.state().inflow;
         if !is_readable || inflow.has_undecoded() || inflow.has_untold_hang_up() {
             entry.mark_dirty();
@@ -99,11 +99,12 @@ impl<S> Reader<'_, S> {
         Ok(())
     }
 
-    /// Goes on with a batch that ran out of time.
-    fn resume_batch(&mut self) -> io::Result<()> {
+    /// Goes on with a batch that ran out of time. Returns whether to read on.
+    #[cold]
+    fn resume_batch(&mut self) -> io::Result<bool> {
         self.had_message = true;
         self.decode_kept(false)?;
-        if self.end_batch()? { self.deliver(true) } else { Ok(()) }
+        self.end_batch()
     }
 
     /// For a batch that more input may follow. Returns whether to read that now.
@@ -223,12 +224,13 @@ impl<S> Reader<'_, S> {
             entry.note_delivered();
         }
         match stopped {
-            Ok(Stopped::OutOfTime) => {
-                entry.keep(buffer, Stopped::Held, received + taken)?;
-                self.cx.wait_for_turn(key, Hold::TurnInBatch);
+            Ok(stopped) => {
+                entry.keep(buffer, stopped, received + taken)?;
+                if stopped == Stopped::OutOfTime {
+                    self.cx.wait_for_turn(key, Hold::TurnInBatch);
+                }
                 Ok(())
             }
-            Ok(stopped) => entry.keep(buffer, stopped, received + taken),
             Err(error) => {
                 entry.common.inbound.recycle(buffer);
                 entry.charge_input(0);
@@ -321,13 +323,13 @@ impl<S> Entry<'_, S> {
         self.see_end_of_transport();
     }
 
-    #[inline]
+    #[inline(always)]
     fn keep(&mut self, buffer: Box<Inbound>, stopped: Stopped, moved: usize) -> io::Result<()> {
         self.conn.stream.input = self.common.inbound.keep_remainder(buffer);
         if self.has_input() || self.conn.extras.is_some() || self.conn.charge.is_some() {
             self.charge_input(moved);
         }
-        if stopped == Stopped::Held {
+        if stopped != Stopped::NeedsMore {
             return self.keep_undecoded();
         }
         if let (None, Some(extras)) = (&self.conn.stream.input, &mut self.conn.extras) {

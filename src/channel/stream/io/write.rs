@@ -362,7 +362,7 @@ impl<S> Entry<'_, S> {
         self.charge_output(0);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn record_send(&mut self, sent: usize, progress: Progress) {
         if sent > 0 {
             self.note_activity();
@@ -370,6 +370,12 @@ impl<S> Entry<'_, S> {
                 self.note_sent();
             }
         }
+        if progress != Progress::Done {
+            self.reborrow().wait_to_send(progress);
+        }
+    }
+
+    fn wait_to_send(mut self, progress: Progress) {
         match progress {
             Progress::Done => {}
             Progress::Blocked => self.change().outflow.wait_for(Awaits::Writable),
@@ -385,19 +391,29 @@ impl<S> Entry<'_, S> {
     }
 
     /// Brings the loop's total, and the channel's writability, into line with its queues.
-    #[inline]
-    pub(crate) fn update_pressure(&mut self, sent: usize) {
+    #[inline(always)]
+    fn update_pressure(&mut self, sent: usize) {
         self.common.outbound.recycle_if_empty(&mut self.conn.stream.output);
         let conn = &self.conn;
-        let was_writable = self.state().outflow.is_writable();
-        if was_writable
+        if self.state().outflow.is_writable()
             && conn.stream.output.is_none()
             && conn.extras.is_none()
             && !conn.charge.is_some()
         {
             return;
         }
+        self.reborrow().cross_marks(sent);
+    }
+
+    /// For output that is not sent yet.
+    #[cold]
+    pub(crate) fn count_unsent(mut self) {
+        self.update_pressure(0);
+    }
+
+    fn cross_marks(mut self, sent: usize) {
         self.charge_output(sent);
+        let was_writable = self.state().outflow.is_writable();
         let settings = &self.conn.stream.options.0;
         let mark = if was_writable { settings.high_mark } else { settings.low_mark };
         let is_writable = self.conn.backlog() <= mark;

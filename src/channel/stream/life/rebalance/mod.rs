@@ -51,6 +51,11 @@ impl Balancer {
     }
 
     #[inline]
+    pub(crate) fn is_review_due(&self, now: Time) -> bool {
+        now >= self.next_review
+    }
+
+    #[inline]
     pub(crate) fn is_timing(&self) -> bool {
         self.survey.is_some()
     }
@@ -72,15 +77,11 @@ impl<S> Context<S> {
         }
     }
 
-    #[inline]
     pub(crate) fn review_load_if_due(&mut self) {
-        if self.turn_began() >= self.streams().common.balancer.next_review {
-            self.review_load();
+        let turn_began = self.turn_began();
+        if !self.streams().common.balancer.is_review_due(turn_began) {
+            return;
         }
-    }
-
-    #[cold]
-    fn review_load(&mut self) {
         let (now, own) = (self.clock().now(), self.loop_handle().snapshot());
         let mut siblings = self.group().map_or_else(Vec::new, |group| group.loops().to_vec());
         siblings.retain(|it| it != self.loop_handle() && it.status() == Status::Running);
