@@ -144,15 +144,9 @@ impl ReadyKeys {
         self.refused.pop()
     }
 
-    /// Whether the token is not one of the selector's own.
-    #[inline]
-    pub(crate) fn is_descriptor(token: u64) -> bool {
-        token < ReadyKeys::TIMER
-    }
-
     /// Whether there is more than the selector's own keys.
     pub(crate) fn names_a_descriptor(&self) -> bool {
-        self.iter().any(|(token, _)| ReadyKeys::is_descriptor(token)) || !self.refused.is_empty()
+        self.iter().any(|(token, _)| token < ReadyKeys::TIMER) || !self.refused.is_empty()
     }
 
     #[inline]

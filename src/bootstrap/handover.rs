@@ -129,7 +129,10 @@ where
     fn ask(self: &Arc<Self>, index: usize) {
         let handover = Arc::clone(self);
         if let Err(refused) =
-            self.workers.all()[index].post(move |cx, _| handover.get_in_line(cx, index))
+            self.workers.all()[index].post(move |cx, _| match cx.has_waiting(Line::Newcomers) {
+                true => handover.get_in_line(cx, index),
+                false => handover.open_waiting(cx, index),
+            })
         {
             log::debug!("dropping new connections: {refused}");
             while self.pop(index).is_some() {}

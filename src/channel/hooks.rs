@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use super::{Channels, DATAGRAM_TAG, STREAM_TAG};
+use super::{Channels, STREAM_TAG};
 use crate::event_loop::{Context, Hooks};
 use crate::pipeline::CloseReason;
 use crate::sys::{Ready, Selector};
@@ -21,8 +21,7 @@ impl<S> Hooks<S> for ChannelHooks {
     fn ready(&self, cx: &mut Context<S>, state: &mut S, tag: u32, key: Key, ready: Ready) {
         match tag {
             STREAM_TAG => cx.stream_ready(state, key, ready),
-            DATAGRAM_TAG => cx.datagram_ready(state, key, ready),
-            _ => {}
+            _ => cx.datagram_ready(state, key, ready),
         }
     }
 

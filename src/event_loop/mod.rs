@@ -35,7 +35,7 @@ pub use self::metrics::{Phase, Snapshot};
 pub(crate) use self::offload::{Admission, OffloadId};
 pub use self::options::LoopOptions;
 pub(crate) use self::shedding::Shedding;
-pub(crate) use self::slice::{Slice, Worker};
+pub(crate) use self::slice::{Slice, Trust, Worker};
 pub use self::tasks::{Task, TaskQueue, WhenFull};
 pub use self::timers::{Scheduled, TimerId};
 pub use self::turn::EventLoop;

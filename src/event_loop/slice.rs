@@ -41,6 +41,7 @@ pub(crate) struct Slice {
     /// [`Time::NEVER`] until the clock has been read for it.
     ends: Time,
     looked_at: Time,
+    has_looked: bool,
     stride: u32,
     steps_to_look: u32,
 }
@@ -50,7 +51,15 @@ impl Slice {
     #[inline]
     pub(crate) fn new(worker: Worker, length: Duration) -> Slice {
         let (ends, looked_at) = (Time::NEVER, Time::default());
-        Slice { worker, length_ns: nanos(length), ends, looked_at, stride: 1, steps_to_look: 1 }
+        Slice {
+            worker,
+            length_ns: nanos(length),
+            ends,
+            looked_at,
+            has_looked: false,
+            stride: 1,
+            steps_to_look: 1,
+        }
     }
 
     #[inline]
@@ -58,8 +67,35 @@ impl Slice {
         (self.looked_at, self.ends) = (now, Time(now.0.saturating_add(self.length_ns)));
     }
 
-    pub(super) fn extend_to(&mut self, time: Time) {
-        self.ends = time;
+    /// Returns how many steps may run before it is next asked whether it is spent.
+    #[inline]
+    pub(super) fn take_stride(&mut self) -> usize {
+        std::mem::replace(&mut self.steps_to_look, 1) as usize
+    }
+}
+
+/// Kept by work that comes in short runs, such as a channel's batches: how many more may skip the
+/// reading after their first step, since the last that was timed had quick steps. That is worth 3% of a
+/// batch of 16 small requests.
+#[derive(Default)]
+pub(crate) struct Trust(u8);
+
+impl Trust {
+    const RUNS: u8 = 15;
+
+    #[inline]
+    pub(crate) fn lend_to(&mut self, slice: &mut Slice) {
+        if self.0 > 0 && !slice.has_looked && slice.stride == 1 {
+            self.0 -= 1;
+            (slice.stride, slice.steps_to_look) = (STRIDE_GROWTH, STRIDE_GROWTH);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn learn_from(&mut self, slice: &Slice) {
+        if slice.has_looked {
+            self.0 = if slice.stride >= STRIDE_GROWTH { Trust::RUNS } else { 0 };
+        }
     }
 }
 
@@ -95,7 +131,7 @@ impl Meter {
     }
 
     #[inline]
-    fn count_step(&self) {
+    pub(super) fn count_step(&self) {
         self.step.set(self.step.get().wrapping_add(1));
     }
 
@@ -149,7 +185,7 @@ impl<S> Context<S> {
 
     /// Called between two steps. Returns whether the slice is spent.
     #[inline(always)]
-    pub(super) fn is_spent(&self, slice: &mut Slice) -> bool {
+    fn is_spent(&self, slice: &mut Slice) -> bool {
         self.meter.count_step();
         self.is_due_to_look(slice) && self.look(slice)
     }
@@ -159,6 +195,19 @@ impl<S> Context<S> {
     #[inline(always)]
     pub(crate) fn must_yield(&self, slice: &mut Slice) -> bool {
         self.is_spent(slice) && !self.renew_if_alone(slice)
+    }
+
+    /// Called before each ready channel. Replies are sent about twice in a slice: one by one is 2%
+    /// dearer, and much later their sockets have left the cache.
+    #[inline(always)]
+    pub(super) fn send_replies_if_due(&mut self, slice: &mut Option<Slice>) {
+        let Some(slice) = slice else {
+            return *slice = Some(Slice::new(Worker::Flush, self.slice_length() / 2));
+        };
+        if self.is_spent(slice) {
+            self.send_replies();
+            slice.begin_at(self.read_clock());
+        }
     }
 
     /// Like [`must_yield`](Self::must_yield), from inside a callback.
@@ -193,7 +242,7 @@ impl<S> Context<S> {
         let fitting = (steps * gap).div_ceil(now.0.saturating_sub(before.0).max(1));
         let longest = (slice.stride * STRIDE_GROWTH).min(LONGEST_STRIDE);
         slice.stride = fitting.clamp(1, longest.into()) as u32;
-        (slice.steps_to_look, slice.looked_at) = (slice.stride, now);
+        (slice.steps_to_look, slice.looked_at, slice.has_looked) = (slice.stride, now, true);
         if !has_begun {
             slice.begin_at(now);
         }
@@ -216,7 +265,7 @@ impl<S> Context<S> {
             || self.upper.hooks().is_some_and(|hooks| hooks.work_count(self) > own_work)
             || self.selector_may_have_news();
         if !has_rival {
-            slice.extend_to(now + self.slice_length());
+            slice.ends = now + self.slice_length();
         }
         !has_rival
     }

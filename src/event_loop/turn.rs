@@ -14,7 +14,6 @@ use super::handle::{LoopHandle, Shared};
 use super::life::ShutdownReport;
 use super::metrics::{Phase, TurnTimes};
 use super::options::LoopOptions;
-use super::slice::{Slice, Worker};
 use super::tasks::{Allowance, TaskCounts};
 use super::wait::Waiter;
 use super::watch;
@@ -252,21 +251,20 @@ impl<S> EventLoop<S> {
                 (_, None) => {}
             }
         }
-        let (mut slice, mut count) = (Slice::new(Worker::Flush, cx.slice_length()), 0);
-        // The selector's own keys have done their job by ending the wait.
-        for (token, ready) in self.keys.iter().filter(|&(token, _)| ReadyKeys::is_descriptor(token))
-        {
-            // One by one is 2% dearer, and by the turn's end the sockets would have left the cache.
-            if count > 0 && cx.is_spent(&mut slice) {
-                cx.send_replies();
-                slice.extend_to(cx.read_clock() + cx.slice_length());
-            }
+        let (mut slice, mut count) = (None, self.keys.len());
+        for (token, ready) in self.keys.iter() {
             match (Key::from_token(token), cx.upper.hooks()) {
-                ((watch::TAG, key), _) => cx.dispatch_source(key, ready, state),
-                ((tag, key), Some(hooks)) => hooks.ready(cx, state, tag, key, ready),
-                (_, None) => {}
+                ((watch::TAG, key), _) => {
+                    cx.meter.count_step();
+                    cx.dispatch_source(key, ready, state);
+                }
+                ((tag @ (1 | 2), key), Some(hooks)) => {
+                    cx.send_replies_if_due(&mut slice);
+                    hooks.ready(cx, state, tag, key, ready);
+                }
+                // The selector's own keys have done their job by ending the wait.
+                _ => count -= 1,
             }
-            count += 1;
         }
         count
     }

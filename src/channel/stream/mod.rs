@@ -48,7 +48,7 @@ use super::memory::{Account, Charge, Side, Usage};
 use super::phase::Phase;
 use super::{Channels, STREAM_TAG};
 use crate::error::Error;
-use crate::event_loop::{Clock, CoarseTime, Context, Time, TimerId};
+use crate::event_loop::{Clock, CoarseTime, Context, Time, TimerId, Trust};
 use crate::pipeline::{CloseReason, Layers, ScratchBuffers};
 use crate::sys::Selector;
 use crate::sys::zero_copy::SplicePipe;
@@ -132,6 +132,7 @@ struct Conn<S: 'static> {
     sent_directly_in: u16,
     /// It wraps.
     slices_waited: u8,
+    trust: Trust,
     burst: Burst,
 }
 
@@ -328,6 +329,7 @@ impl<S> Conn<S> {
             notices: QueuedNotices::default(),
             sent_directly_in: u16::MAX,
             slices_waited: 0,
+            trust: Trust::default(),
             burst: Burst::default(),
         }
     }

@@ -89,6 +89,10 @@ impl<S> Context<S> {
         self.backlog.lines[line as usize].push_back(LocalTask::new(go_on));
     }
 
+    pub(crate) fn has_waiting(&self, line: Line) -> bool {
+        self.backlog.len(line) > 0
+    }
+
     /// The ready key that is being dispatched is a newcomer's, and no rival to the others.
     pub(crate) fn note_key_put_off(&mut self) {
         self.backlog.turn.keys_put_off += 1;

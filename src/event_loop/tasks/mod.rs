@@ -225,8 +225,15 @@ impl<S> Context<S> {
         }
         let (mut slice, mut ran) =
             (self.begin_own_slice(Slice::new(Worker::Lane(lane), length)), 0);
-        while run_one(self).is_some() {
-            ran += 1;
+        loop {
+            let goal = count.min(ran + slice.take_stride());
+            while ran < goal {
+                if run_one(self).is_none() {
+                    return ran;
+                }
+                self.meter.count_step();
+                ran += 1;
+            }
             if ran == count {
                 break;
             }
