@@ -210,6 +210,13 @@ impl<S> Context<S> {
         }
     }
 
+    /// For a slice that begins now, inside a callback.
+    pub(crate) fn begin_slice_within_step(&self) -> Slice {
+        let mut slice = Slice::new(Worker::Socket, self.slice_length());
+        slice.begin_at(self.clock.now());
+        slice
+    }
+
     /// Like [`must_yield`](Self::must_yield), from inside a callback.
     #[inline]
     pub(crate) fn must_yield_within_step(&self, slice: &mut Slice) -> bool {

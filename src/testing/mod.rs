@@ -1,6 +1,8 @@
 //! The real loop and pipeline, over memory and a manual clock.
 
 mod network;
+#[cfg(test)]
+mod slice_tests;
 
 use std::fmt;
 use std::sync::Arc;
@@ -18,7 +20,7 @@ const MOST_TURNS: usize = 1_000_000;
 /// A loop for testing protocols: the same code as a real one, with no sockets and a manual clock.
 ///
 /// The test plays each channel's peer. Every method that changes something runs the loop until it
-/// comes to rest.
+/// comes to rest. No time passes meanwhile, so no work is cut short for having spent its slice.
 ///
 /// # Panics
 ///

@@ -68,6 +68,29 @@ fn only_a_linked_source_is_paused_by_a_full_sink() {
 }
 
 #[test]
+fn sources_take_turns_at_a_slow_sink() {
+    let (mut test, sink, _) = simulate(defaults().water_marks(0, 5), Raw, passive);
+    test.set_window(sink, 0);
+    for name in b'a'..=b'e' {
+        let (source, _) =
+            open(&mut test, defaults(), Lines::default(), move |ch, seen| match seen {
+                Message(line) => ch.channel(sink)?.write(line),
+                _ => Ok(()),
+            });
+        test.with(|cx, _| cx.link(source, sink).unwrap());
+        test.feed(source, &[name, name, name, b'\n'].repeat(100));
+    }
+    test.set_window(sink, 6);
+    let sent: Vec<u8> = (0..50).flat_map(|_| test.output(sink)).collect();
+    let counts = (b'a'..=b'e').map(|name| sent.iter().filter(|&&it| it == name).count());
+    assert!(
+        counts.clone().all(|count| count.abs_diff(sent.len() / 5) <= 12),
+        "{:?}",
+        Vec::from_iter(counts)
+    );
+}
+
+#[test]
 fn a_source_goes_on_once_each_of_its_full_sinks_has_drained_or_closed() {
     let (mut test, source, log) = simulate(defaults(), Raw, passive);
     let sinks = [(); 2].map(|()| open(&mut test, defaults().water_marks(0, 0), Raw, passive).0);

@@ -21,6 +21,7 @@ mod memory_budget;
 mod orphans;
 mod panics;
 mod pipeline;
+mod rebalancing;
 mod relay;
 #[cfg(target_os = "linux")]
 mod resets;

@@ -148,6 +148,26 @@ fn a_small_task_allocates_nothing() {
 }
 
 #[test]
+fn larger_tasks_share_allocations_however_they_cross_threads() {
+    let mut event_loop = EventLoop::new(0).unwrap();
+    let (handle, words) = (event_loop.loop_handle().clone(), [1_u64; 25]);
+    let task = move |_: &mut _, sum: &mut u64| *sum += words.iter().sum::<u64>();
+    let mut count = |send: &dyn Fn()| {
+        allocations_once_warm(|| {
+            send();
+            event_loop.turn(Some(Duration::ZERO)).unwrap();
+        })
+    };
+    assert!((1..30).contains(&count(&|| handle.execute(task).unwrap())));
+    let (large, small) =
+        (count(&|| drop(handle.submit(task))), count(&|| drop(handle.submit(|_, _| ()))));
+    assert!(large < small + 30, "{large} to {small}");
+    let large = count(&|| drop(handle.schedule(ms(0), task)));
+    let small = count(&|| drop(handle.schedule(ms(0), |_, _| ())));
+    assert!(large < small + 40, "{large} to {small}");
+}
+
+#[test]
 fn an_idle_loop_holds_under_a_mebibyte_even_after_heavy_traffic() {
     let (message, before) = (vec![7; 8 << 20], LIVE_BYTES.get());
     let mut event_loop = EventLoop::new(()).unwrap();

@@ -90,7 +90,8 @@ impl<S> Context<S> {
         let producers = &channels.streams.common.producers;
         let (step, slice) = &mut *producers.slice.borrow_mut();
         if *step != self.step() {
-            (*step, *slice) = (self.step(), Slice::new(Worker::Socket, self.slice_length()));
+            (*step, *slice) = (self.step(), self.begin_slice_within_step());
+            return false;
         }
         let must_stop = self.must_yield_within_step(slice);
         if must_stop {

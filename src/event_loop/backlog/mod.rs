@@ -5,8 +5,6 @@
 //! Newcomers have half of I/O's part, and sockets take turns with the rest.
 
 mod share;
-#[cfg(test)]
-mod tests;
 
 use std::collections::VecDeque;
 use std::time::Duration;

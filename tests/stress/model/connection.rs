@@ -275,6 +275,7 @@ impl Connection {
             && record.commands_done == self.commands
             && (record.to_produce == 0 || record.has_output_ended)
             && (record.timer, record.holds.reply, record.holds.job) == (None, false, false)
+            && !record.is_rebalancing
             && (record.moving_to.is_none() || record.holds.is_ambiguous)
     }
 

@@ -73,6 +73,13 @@ fn random_traits(rng: &mut Rng) -> Traits {
     }
 }
 
+fn keep_busy(cx: &mut Context, _: &mut ()) {
+    thread::sleep(Duration::from_micros(200));
+    if cx.is_serving() {
+        _ = cx.execute(keep_busy);
+    }
+}
+
 struct Run {
     rng: Rng,
     group: EventLoopGroup,
@@ -85,6 +92,8 @@ struct Run {
     circumstances: Circumstances,
     /// How long a shutdown may take.
     timeout: Duration,
+    /// Whether one loop is kept busy, and the run slow, so that channels are rebalanced.
+    is_skewed: bool,
     has_shut_down: bool,
 }
 
@@ -108,12 +117,16 @@ impl Run {
             resolve(inject).unwrap();
         }
         let options = random_options(&mut rng);
-        let server = Server::new(&group).options(options.clone());
+        let server = Server::new(&group).options(options.clone()).rebalance();
         let server = if rng.bool() { server.per_loop() } else { server };
         let (next_subject, subjects) = mpsc::channel();
         let subjects = Mutex::new(subjects);
         let make = move |_: &_| subjects.lock().unwrap().try_recv().unwrap();
         let listener = resolve(server.bind("127.0.0.1:0", make)).unwrap();
+        let is_skewed = seed % 16 == 5;
+        if is_skewed {
+            group[0].execute(keep_busy).unwrap();
+        }
         let work = group.loops().iter().map(Work::new).collect();
         let may_be_cut = rng.u8(..4) == 0;
         Run {
@@ -131,6 +144,7 @@ impl Run {
             next_subject,
             connections: Vec::new(),
             work,
+            is_skewed,
             has_shut_down: false,
         }
     }
@@ -250,6 +264,9 @@ impl Run {
     }
 
     fn step(&mut self) {
+        if self.is_skewed {
+            thread::sleep(Duration::from_millis(3));
+        }
         let (len, delay, command) = (self.random_len(), self.random_delay(), self.random_command());
         let Some(recent) = self.recent() else { return self.open() };
         let connection = &mut self.connections[recent];
@@ -317,7 +334,7 @@ impl Run {
         (0..self.rng.usize(1..STEPS)).for_each(|_| self.step());
         match self.rng.u8(..20) {
             // Whatever is paused, blocked, half-closed or reset by now must not make a loop spin.
-            0 => {
+            0 if !self.is_skewed => {
                 self.settle();
                 self.connections.iter_mut().for_each(|it| it.tell(Command::SetTimeouts(None)));
                 let is_timed = |it: &Connection| it.subject.record().timeout.is_some();

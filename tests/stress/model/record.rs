@@ -102,6 +102,8 @@ pub struct Record {
     pub marks: VecDeque<u64>,
     pub timer: Option<Instant>,
     pub moving_to: Option<LoopHandle>,
+    /// From `on_moving` until `on_moved`.
+    pub is_rebalancing: bool,
     /// Counts upgrades: the handler that is in charge, and the one that is to be.
     pub generation: usize,
     pub next_generation: usize,
@@ -146,6 +148,7 @@ impl Record {
             marks: VecDeque::new(),
             timer: None,
             moving_to: None,
+            is_rebalancing: false,
             generation: 0,
             next_generation: 0,
             relay: None,

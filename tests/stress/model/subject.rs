@@ -67,7 +67,8 @@ impl Subject {
         let is_in_charge = !record.is_open || self.generation == record.generation;
         assert!(is_in_charge, "a callback to a handler that has not had on_open, or was replaced");
         let home = record.location.as_ref().map(|(home, _)| home);
-        let is_home = [home, record.moving_to.as_ref()].contains(&Some(ch.loop_handle()));
+        let is_home = [home, record.moving_to.as_ref()].contains(&Some(ch.loop_handle()))
+            || record.is_rebalancing;
         assert!(is_home && ch.loop_handle().in_event_loop(), "a callback on the wrong loop");
         record
     }
@@ -108,7 +109,7 @@ impl Handler for Subject {
         assert!(record.is_open, "a message before on_open");
         assert!(!record.holds.any(), "a message under a hold: {:?}", record.holds);
         assert!(!record.is_handshaking(), "a message before on_handshake");
-        assert!(record.moving_to.is_none(), "a message while moving");
+        assert!(record.moving_to.is_none() && !record.is_rebalancing, "a message while moving");
         assert!(record.generation == record.next_generation, "a message while upgrading");
         assert!(record.relay.is_none(), "a message while relaying");
         assert!(!record.has_input_ended, "a message after the end of the input");
@@ -189,8 +190,20 @@ impl Handler for Subject {
         Plain.on_timeout(ch, &mut (), timeout)
     }
 
+    fn on_moving(&mut self, ch: &mut Channel, _: &mut ()) -> io::Result<()> {
+        let mut record = self.while_open(ch);
+        assert!(record.moving_to.is_none() && !record.is_rebalancing, "two moves at once");
+        assert!(!record.holds.job, "a move away from a job");
+        record.is_rebalancing = true;
+        Ok(())
+    }
+
     fn on_moved(&mut self, ch: &mut Channel, _: &mut ()) -> io::Result<()> {
-        assert!(self.while_open(ch).moving_to.take().is_some(), "on_moved without a move");
+        let mut record = self.while_open(ch);
+        let is_due =
+            std::mem::take(&mut record.is_rebalancing) || record.moving_to.take().is_some();
+        assert!(is_due, "on_moved without a move");
+        drop(record);
         self.locate(ch);
         Ok(())
     }
