@@ -346,6 +346,54 @@ fn handshakes_together_get_half_of_a_busy_loop() {
 }
 
 #[test]
+fn tasks_whose_output_costs_more_than_they_do_starve_no_socket() {
+    fn write_for_ever(id: ChannelId) -> impl FnOnce(&mut Context<Log>, &mut Log) {
+        move |cx, log| {
+            work(cx, log, "task", 5);
+            cx.channel(id).unwrap().write(b"").unwrap();
+            assert!(cx.execute(write_for_ever(id)).is_ok());
+        }
+    }
+    let mut rig = Rig::new();
+    let (room, flood) = (open_slow(&mut rig, 500, true), rig.open("flood", 10));
+    room.iter()
+        .cycle()
+        .take(400)
+        .for_each(|&(id, _)| assert!(rig.0.execute(write_for_ever(id)).is_ok()));
+    send(&flood, 20_000);
+    assert!(time_of(&rig.turns(60), "flood") >= 20 * SLICE);
+}
+
+#[test]
+fn newcomers_that_need_little_starve_no_socket() {
+    let mut rig = Rig::new();
+    let (newcomers, flood, busy) =
+        (open_slow(&mut rig, 1, false), rig.open("flood", 10), rig.open("busy", 300));
+    send(&flood, 20_000);
+    let turn = |(_, newcomer): &(_, _)| {
+        send(newcomer, 1);
+        send(&busy, 1);
+        time_of(&rig.turns(1), "flood")
+    };
+    assert!(newcomers.iter().map(turn).sum::<u64>() >= 15 * SLICE);
+}
+
+#[test]
+fn producers_in_one_long_grant_each_get_a_slice() {
+    let (mut rig, options) = (Rig::new(), ChannelOptions::new().water_marks(512, 1024));
+    let (readers, busy) =
+        ([(); 6].map(|()| rig.open_with(&options, Producer(99, true)).1), rig.open("busy", 300));
+    readers.iter().for_each(|reader| send(reader, 1));
+    let mut totals = [0; 6];
+    for _ in 0..60 {
+        send(&busy, 1);
+        rig.turns(1);
+        readers.iter().zip(&mut totals).for_each(|(reader, total)| *total += received(reader));
+    }
+    assert!(totals.iter().all(|total| total.abs_diff(totals[0]) <= totals[0] / 10), "{totals:?}");
+}
+
+#[test]
 fn a_reply_does_not_wait_for_a_broadcast_to_be_sent() {
     let mut rig = Rig::new();
     let (room, quiet) = (open_slow(&mut rig, 50, true), rig.open("quiet", 0));

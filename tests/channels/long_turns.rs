@@ -1,4 +1,4 @@
-//! A turn that reads many channels sends early, and changes nothing else before its end.
+//! What a busy loop puts off, or sends early, changes no outcome.
 
 use std::io::Write;
 use std::os::unix::net::UnixStream;
@@ -57,4 +57,48 @@ fn a_pause_that_ends_in_its_turn_costs_no_input_before_a_reset() {
     event_loop.execute(move |cx, _| cx.channel(id).unwrap().resume()).unwrap();
     poll_turns(&mut event_loop, 5);
     assert_eq!(log.messages(), [b"last"]);
+}
+
+/// Everything is cut at every step.
+fn hurried_loop() -> EventLoop {
+    let options = netloop::LoopOptions::new().time_slice(std::time::Duration::from_micros(1));
+    EventLoop::with_options((), options).unwrap()
+}
+
+fn roomy_pair() -> (std::net::TcpStream, std::net::TcpStream) {
+    let listener = std::net::TcpListener::bind(ANY_PORT).unwrap();
+    socket2::SockRef::from(&listener).set_recv_buffer_size(220_000).unwrap();
+    let theirs = connect(listener.local_addr().unwrap());
+    socket2::SockRef::from(&theirs).set_send_buffer_size(220_000).unwrap();
+    (listener.accept().unwrap().0, theirs)
+}
+
+#[test]
+fn a_loop_that_is_dropped_delivers_all_that_had_arrived() {
+    let (mut event_loop, (ours, mut theirs), log) = (hurried_loop(), roomy_pair(), Log::default());
+    let looking_glass = ours.try_clone().unwrap();
+    event_loop.register(ours, Lines::default(), log.probe(polite)).unwrap();
+    poll_turns(&mut event_loop, 2);
+    theirs.write_all(&[&[b'x'; 99][..], b"\n"].concat().repeat(1500)).unwrap();
+    wait_until("it has all arrived", || {
+        looking_glass.peek(&mut vec![0; 150_000]).ok() == Some(150_000)
+    });
+    drop(event_loop);
+    assert_eq!((log.messages().len(), log.closed()), (1500, Finished));
+}
+
+#[test]
+fn output_that_awaits_its_turn_counts_against_no_limit() {
+    for flushes in [false, true] {
+        let (mut event_loop, (theirs, ours)) = (hurried_loop(), roomy_pair());
+        let options = if flushes { defaults() } else { defaults().max_output(20_000) };
+        let id = event_loop.register_with(ours, &options, Raw, Echo).unwrap();
+        let mut ch = event_loop.channel(id).unwrap();
+        for len in [150_000, 30_000] {
+            ch.write_with(|output| output.write_all(&pattern(len))).unwrap();
+        }
+        assert!(!flushes || ch.flush().is_ok() && ch.queued_output() == 0);
+        poll_turns(&mut event_loop, 5);
+        read_exactly(theirs, 180_000);
+    }
 }

@@ -21,6 +21,12 @@ pub(crate) struct Load {
     pub(crate) is_behind: bool,
 }
 
+impl OutputBudget {
+    pub(crate) fn is_set(self) -> bool {
+        self.limit < usize::MAX
+    }
+}
+
 impl Load {
     /// Whether a write of `len` bytes may join the queue. `budget` does not include the write. Every
     /// write is admitted here, whether a handler, a handle or a datagram socket makes it.

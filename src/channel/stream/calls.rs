@@ -186,7 +186,7 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
     pub fn flush(&mut self) -> io::Result<()> {
         let mut entry = self.own();
         entry.state().permits(Call::Flush)?;
-        entry.transmit()
+        entry.send_out_of_turn()
     }
 
     /// [`write`](Self::write), then [`flush`](Self::flush).

@@ -80,7 +80,7 @@ struct Common<S: 'static> {
     /// A send cannot be stopped when its slice is spent, so it is given what should take that long.
     bytes_per_flush: usize,
     /// The channels that have used that up in this turn.
-    unfinished_sends: Vec<Key>,
+    unfinished_sends: VecDeque<Key>,
     dirty: DirtyList,
     replies: Replies,
     notices: VecDeque<(Key, Notice<S>)>,
@@ -189,7 +189,7 @@ impl<S> Streams<S> {
         let common = Common {
             clock,
             turn: 0,
-            unfinished_sends: Vec::new(),
+            unfinished_sends: VecDeque::new(),
             bytes_per_flush: (slice.as_micros() as usize)
                 .saturating_mul(BYTES_PER_MICROSECOND)
                 .max(READ_BYTES),

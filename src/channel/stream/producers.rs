@@ -6,6 +6,7 @@
 //! that has itself sent a high water mark's worth, which a slower peer would have stopped too.
 
 use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use super::{Conn, Entry};
@@ -60,7 +61,7 @@ pub(super) struct Producers {
     /// The slice of the producer that is running, and its step.
     slice: RefCell<(u32, Slice)>,
     /// Stopped in this turn.
-    stopped: RefCell<Vec<Key>>,
+    stopped: RefCell<VecDeque<Key>>,
 }
 
 impl Producers {
@@ -96,14 +97,14 @@ impl<S> Context<S> {
         let must_stop = self.must_yield_within_step(slice);
         if must_stop {
             burst.is_stopped.set(true);
-            producers.stopped.borrow_mut().push(key);
+            producers.stopped.borrow_mut().push_back(key);
         }
         must_stop
     }
 
     #[inline]
     pub(super) fn queue_stopped_producers(&mut self) {
-        while let Some(key) = self.streams().common.producers.stopped.get_mut().pop() {
+        while let Some(key) = self.streams().common.producers.stopped.get_mut().pop_front() {
             self.wait_in(Line::Sockets, move |cx, state| cx.restart_producer(state, key));
         }
     }

@@ -1,5 +1,6 @@
 //! A stream that has spent its slice of reading or sending waits in the loop's backlog, as does a handshake.
 
+use super::Entry;
 use super::io::ReadCause;
 use super::notices::MOST_WAITING_NOTICES;
 use super::state::Hold;
@@ -10,13 +11,13 @@ use crate::table::Key;
 /// The replies of a long batch are sent after this many slices. A send after each would cost a tenth.
 const SLICES_PER_SEND: u8 = 16;
 
-/// What a channel may send as its loop ends: more than any socket's buffer holds.
-const LAST_FLUSH_BYTES: usize = 16 << 20;
+/// More than any socket's buffer holds.
+const WHOLE_FLUSH_BYTES: usize = 16 << 20;
 
 impl<S> Context<S> {
     #[inline]
     pub(super) fn queue_unfinished_sends(&mut self) {
-        while let Some(key) = self.streams().common.unfinished_sends.pop() {
+        while let Some(key) = self.streams().common.unfinished_sends.pop_front() {
             self.wait_in(Line::Sockets, move |cx, _| {
                 let entry = cx.entry(key).filter(|it| it.state().outflow.awaits() == Awaits::Turn);
                 if let Some(mut entry) = entry {
@@ -30,7 +31,7 @@ impl<S> Context<S> {
     /// For a loop that is ending, and has no later turn to put anything off to.
     pub(in crate::channel) fn take_last_turns(&mut self, state: &mut S) {
         let common = &mut self.streams().common;
-        common.bytes_per_flush = common.bytes_per_flush.max(LAST_FLUSH_BYTES);
+        common.bytes_per_flush = common.bytes_per_flush.max(WHOLE_FLUSH_BYTES);
         self.queue_unfinished_sends();
         self.serve_all_waiting(state);
     }
@@ -72,6 +73,29 @@ impl<S> Context<S> {
             entry.notify_readable();
         } else {
             self.read_channel(state, key, ReadCause::Readable);
+        }
+    }
+}
+
+impl<S> Entry<'_, S> {
+    /// Gives the kernel all that it will take, however long that is.
+    pub(super) fn send_out_of_turn(&mut self) -> std::io::Result<()> {
+        if self.state().outflow.awaits() == Awaits::Turn {
+            self.change().outflow.wait_for(Awaits::Nothing);
+        }
+        let share = self.common.bytes_per_flush;
+        self.common.bytes_per_flush = share.max(WHOLE_FLUSH_BYTES);
+        let sent = self.transmit();
+        self.common.bytes_per_flush = share;
+        sent
+    }
+
+    /// For a channel whose output awaits its turn. A write must be refused only for what the kernel has.
+    #[cold]
+    pub(super) fn send_if_near_a_limit(mut self) {
+        let limit = self.conn.stream.options.0.output_limit();
+        if self.conn.output_memory() > limit / 4 || self.account.output().is_set() {
+            _ = self.send_out_of_turn();
         }
     }
 }

@@ -27,8 +27,9 @@ pub(crate) enum Line {
 }
 
 /// Which waiting work goes on in this turn, and for how long.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Grant {
+    #[default]
     Nothing,
     Tasks(Duration),
     Io(Line, Duration),
@@ -50,6 +51,7 @@ struct TurnRecord {
     /// Whether any I/O but newcomers' wanted time.
     has_other_io: bool,
     newcomers_time: Duration,
+    grant: Grant,
 }
 
 impl<S> Backlog<S> {
@@ -72,6 +74,16 @@ impl<S> Backlog<S> {
     pub(super) fn begin_turn(&mut self) {
         let had_waiting_sockets = self.len(Line::Sockets) > 0;
         self.turn = TurnRecord { had_waiting_sockets, ..TurnRecord::default() };
+    }
+
+    fn note_grant(&mut self, grant: Grant) {
+        self.turn.grant = grant;
+        if let Grant::Io(line, _) = grant {
+            self.tasks_share.note_rival_served();
+            if line == Line::Sockets {
+                self.newcomers_share.note_rival_served();
+            }
+        }
     }
 
     pub(super) fn shrink(&mut self) {
@@ -110,10 +122,12 @@ impl<S> Context<S> {
         if self.backlog.is_empty() && !self.tasks.is_behind() {
             return Grant::Nothing;
         }
-        self.choose_among_waiting()
+        let grant = self.choose_among_waiting();
+        self.backlog.note_grant(grant);
+        grant
     }
 
-    fn choose_among_waiting(&mut self) -> Grant {
+    fn choose_among_waiting(&self) -> Grant {
         let (backlog, slice) = (&self.backlog, self.slice_length());
         let TurnRecord { had_waiting_sockets, has_other_io, .. } = backlog.turn;
         let has_newcomers = backlog.len(Line::Newcomers) > 0;
@@ -122,10 +136,13 @@ impl<S> Context<S> {
         let ready_time = self.clock.now().since(self.turn_began());
         let bounded = |time: Duration| time.clamp(slice, slice * LONGEST_GRANT);
         if self.tasks.is_behind()
-            && (backlog.tasks_share.is_due(Duration::ZERO) || !has_other_io && !has_newcomers)
+            && (backlog.tasks_share.is_due(Duration::ZERO, has_newcomers || had_waiting_sockets)
+                || !has_other_io && !has_newcomers)
         {
             Grant::Tasks(bounded(2 * self.tasks_part(ready_time)))
-        } else if has_newcomers && (backlog.newcomers_share.is_due(slice) || !has_other_io) {
+        } else if has_newcomers
+            && (backlog.newcomers_share.is_due(slice, had_waiting_sockets) || !has_other_io)
+        {
             Grant::Io(Line::Newcomers, bounded(2 * ready_time))
         } else if had_waiting_sockets {
             Grant::Io(Line::Sockets, bounded(ready_time))
@@ -141,6 +158,7 @@ impl<S> Context<S> {
         for _ in 0..self.backlog.len(line) {
             let Some(go_on) = self.backlog.lines[line as usize].pop_front() else { break };
             self.run_local(go_on, state);
+            self.meter.count_step();
             now = self.read_clock();
             if now >= began + time {
                 break;
@@ -170,16 +188,26 @@ impl<S> Context<S> {
 
     fn update_shares(&mut self, times: &TurnTimes) {
         let io_time = times.busy().saturating_sub(times.task_time());
-        let (tasks_part, backlog) = (self.tasks_part(io_time), &mut self.backlog);
-        let TurnRecord { has_other_io, newcomers_time, .. } = backlog.turn;
+        let (tasks_part, slice) = (self.tasks_part(io_time), self.slice_length());
+        let backlog = &mut self.backlog;
+        let TurnRecord { has_other_io, newcomers_time, grant, .. } = backlog.turn;
         let has_newcomers = backlog.len(Line::Newcomers) > 0;
         if self.tasks.is_behind() && (has_other_io || has_newcomers || !newcomers_time.is_zero()) {
-            backlog.tasks_share.record(tasks_part, times.task_time());
+            backlog.tasks_share.record(
+                tasks_part,
+                times.task_time(),
+                matches!(grant, Grant::Tasks(_)).then_some(slice),
+            );
         } else {
             backlog.tasks_share.clear();
         }
         if has_other_io {
-            backlog.newcomers_share.record(io_time.saturating_sub(newcomers_time), newcomers_time);
+            let granted = matches!(grant, Grant::Io(Line::Newcomers, _)).then_some(slice);
+            backlog.newcomers_share.record(
+                io_time.saturating_sub(newcomers_time),
+                newcomers_time,
+                granted,
+            );
         } else {
             backlog.newcomers_share.clear();
         }

@@ -12,16 +12,24 @@ const LONGEST_DEBT_NS: i64 = 10_000_000;
 pub(super) struct Share {
     /// Negative when it has had more than its share.
     owed_ns: i64,
+    /// Its last grant did little to settle that. It could then stay due for ever, so a rival goes next.
+    must_give_way: bool,
 }
 
 impl Share {
     /// Whether it is ahead of its share by less than `slack`.
     #[inline]
-    pub(super) fn is_due(&self, slack: Duration) -> bool {
-        self.owed_ns + nanos(slack) as i64 >= 0
+    pub(super) fn is_due(&self, slack: Duration, has_waiting_rival: bool) -> bool {
+        self.owed_ns + nanos(slack) as i64 >= 0 && !(self.must_give_way && has_waiting_rival)
     }
 
-    pub(super) fn record(&mut self, earned: Duration, spent: Duration) {
+    pub(super) fn note_rival_served(&mut self) {
+        self.must_give_way = false;
+    }
+
+    /// `granted` is the length of a slice, if the turn's grant was its own.
+    pub(super) fn record(&mut self, earned: Duration, spent: Duration, granted: Option<Duration>) {
+        self.must_give_way |= granted.is_some_and(|slice| spent < earned + slice / 2);
         let change = nanos(earned) as i64 - nanos(spent) as i64;
         self.owed_ns = (self.owed_ns + change).clamp(-LONGEST_DEBT_NS, LONGEST_DEBT_NS);
     }
@@ -33,7 +41,7 @@ impl Share {
 
     /// For when it has no rival: time that nobody else wanted is free.
     pub(super) fn clear(&mut self) {
-        self.owed_ns = 0;
+        *self = Share::default();
     }
 
     #[inline]

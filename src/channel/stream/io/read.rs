@@ -4,6 +4,7 @@
 
 use std::io;
 
+use crate::channel::phase::Drain;
 use crate::channel::stream::Entry;
 use crate::channel::stream::handler::{AnyHandler, Batch, Stopped};
 use crate::channel::stream::state::{Hold, InputEnd, InputStage, Leftover};
@@ -109,7 +110,7 @@ impl<S> Reader<'_, S> {
 
     /// For a batch that more input may follow. Returns whether to read that now.
     fn end_batch(&mut self) -> io::Result<bool> {
-        if self.entry().state().inflow.is_held_by(Hold::TurnInBatch) {
+        if self.entry().state().inflow.awaits_turn() {
             return Ok(false);
         }
         self.complete_batch()?;
@@ -118,6 +119,10 @@ impl<S> Reader<'_, S> {
         // New input must not overtake what the handler has yet to be told.
         if entry.conn.notices.any() || !entry.state().wants_bytes(entry.has_input()) {
             return Ok(false);
+        }
+        // A loop that is ending has no later turn, and this input is bounded.
+        if entry.state().life.drain() == Drain::Reading && self.cx.is_ending() {
+            return Ok(true);
         }
         // No time passes in a test loop, and its channels must still take turns.
         let is_test = self.cx.streams().stand_in.is_some();
@@ -229,7 +234,9 @@ impl<S> Reader<'_, S> {
             Ok(stopped) => {
                 entry.keep(buffer, stopped, received + taken)?;
                 if stopped == Stopped::OutOfTime {
-                    self.cx.wait_for_turn(key, Hold::TurnInBatch);
+                    // For its handler, a batch begins with the first message.
+                    let hold = if self.had_message { Hold::TurnInBatch } else { Hold::Turn };
+                    self.cx.wait_for_turn(key, hold);
                 }
                 Ok(())
             }

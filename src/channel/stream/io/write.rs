@@ -46,6 +46,9 @@ impl<S> Context<S> {
         put: impl FnOnce(&mut AnyBox, &mut Output<'_>) -> io::Result<()>,
     ) -> io::Result<()> {
         let mut entry = self.entry(key).ok_or(Error::Closed)?;
+        if entry.state().outflow.awaits() == Awaits::Turn {
+            entry.reborrow().send_if_near_a_limit();
+        }
         if !entry.state().takes_writes() {
             return entry.refuse_write();
         }
@@ -381,7 +384,7 @@ impl<S> Entry<'_, S> {
             Progress::Blocked => self.change().outflow.wait_for(Awaits::Writable),
             Progress::Unfinished => {
                 self.change().outflow.wait_for(Awaits::Turn);
-                self.common.unfinished_sends.push(self.key);
+                self.common.unfinished_sends.push_back(self.key);
             }
             Progress::Starved => {
                 self.change().outflow.wait_for(Awaits::Timer);
