@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 
 use super::control::{self, Control};
-use super::socket::Socket;
+use super::socket::{self, Socket};
 use super::{check, retry_interrupted};
 
 /// Room for Linux's limit of 253 descriptors in a message.
@@ -44,9 +44,17 @@ pub(crate) fn peer_credentials(socket: &Socket) -> io::Result<Credentials> {
 pub(crate) fn send_with_fd(socket: &Socket, data: &[u8], fd: BorrowedFd<'_>) -> io::Result<usize> {
     let fds = [fd.as_raw_fd()];
     let flags = MsgFlags::from_bits_retain(libc::MSG_NOSIGNAL);
-    retry_interrupted(|| {
+    // So little is queued whole or not at all, whatever the error.
+    let parts = [IoSlice::new(if cfg!(lossy_enobufs) { &data[..data.len().min(1)] } else { data })];
+    let sent = retry_interrupted(|| {
         let control = [ControlMessage::ScmRights(&fds)];
-        Ok(sendmsg::<()>(socket.as_raw_fd(), &[IoSlice::new(data)], &control, flags, None)?)
+        Ok(sendmsg::<()>(socket.as_raw_fd(), &parts, &control, flags, None)?)
+    });
+    sent.map_err(|error| match error.raw_os_error() {
+        // macOS's word for a socket that polls as writable, and has no room for the descriptor. And
+        // Linux's for too many that peers have yet to take.
+        Some(libc::EMSGSIZE | libc::ETOOMANYREFS) => io::Error::from_raw_os_error(libc::ENOBUFS),
+        _ => socket::explain_failed_send(error, &parts),
     })
 }
 

@@ -8,7 +8,7 @@ use arrayvec::ArrayVec;
 use socket2::SockAddrStorage;
 
 use super::control::{self, Control};
-use super::socket::{SockAddr, Socket};
+use super::socket::{SockAddr, Socket, set_buffer_size};
 use super::{check, local_ip, retry_interrupted};
 
 /// Room for the local address, and for what else the user may have turned on.
@@ -70,6 +70,22 @@ impl Slot {
             local_ip: self.control.and_then(|it| it.received(header).find_map(local_ip::decode)),
         }
     }
+}
+
+/// Makes both buffers large enough for the longest UDP datagram, as Linux's are from the start. On the
+/// BSDs the send buffer bounds a datagram, at 9,216 bytes for UDP and 2,048 for Unix.
+pub(crate) fn make_room_for_longest(socket: &Socket) -> io::Result<()> {
+    if cfg!(epoll) {
+        return Ok(());
+    }
+    const ROOM: usize = 128 * 1024;
+    if socket.send_buffer_size()? < ROOM {
+        set_buffer_size(socket, Socket::set_send_buffer_size, ROOM)?;
+    }
+    if socket.recv_buffer_size()? < ROOM {
+        set_buffer_size(socket, Socket::set_recv_buffer_size, ROOM)?;
+    }
+    Ok(())
 }
 
 /// Receives up to [`BATCH`] datagrams, each into its own `slot_bytes` of `buffer`.

@@ -3,9 +3,10 @@
 //! A UDP socket that is bound to a wildcard otherwise replies from the address that routing picks,
 //! and a peer that wrote to another one drops the reply.
 
+use std::cell::RefCell;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::os::fd::AsRawFd;
+use std::time::{Duration, Instant};
 
 use libc::{IPPROTO_IP, IPPROTO_IPV6, c_int};
 
@@ -46,11 +47,7 @@ pub(crate) fn report_if_wildcard(socket: &Socket, bound: Option<SocketAddr>) -> 
         }
         _ => return Ok(false),
     };
-    let (on, size): (c_int, _) = (1, size_of::<c_int>() as libc::socklen_t);
-    // SAFETY: the option's value is an `int`, which outlives the call.
-    super::check(unsafe {
-        libc::setsockopt(socket.as_raw_fd(), level, option, (&raw const on).cast(), size)
-    })?;
+    super::socket::set_int_option(socket, (level, option), 1)?;
     Ok(true)
 }
 
@@ -65,11 +62,40 @@ pub(super) fn decode((kind, data): ((c_int, c_int), &[u8])) -> Option<IpAddr> {
         _ => return None,
     };
     let plain = ip.to_canonical();
-    (!plain.is_multicast() && plain != Ipv4Addr::BROADCAST).then_some(ip)
+    // Linux names the interface instead, or refuses the reply's source. The BSDs would send it.
+    let is_broadcast = matches!(plain, IpAddr::V4(ip) if ip.is_broadcast() || cfg!(kqueue) && is_subnet_broadcast(ip));
+    (!plain.is_multicast() && !is_broadcast).then_some(ip)
+}
+
+/// How long a list of the host's subnets is taken to be true.
+const SUBNETS_LIFETIME: Duration = Duration::from_secs(5);
+
+fn is_subnet_broadcast(ip: Ipv4Addr) -> bool {
+    thread_local! {
+        static KNOWN: RefCell<Option<(Instant, Vec<Ipv4Addr>)>> = const { RefCell::new(None) };
+    }
+    // The smallest subnet that has one has four addresses.
+    ip.to_bits() & 3 == 3
+        && KNOWN.with_borrow_mut(|known| {
+            known.take_if(|(read_at, _)| read_at.elapsed() >= SUBNETS_LIFETIME);
+            known.get_or_insert_with(|| (Instant::now(), subnet_broadcasts())).1.contains(&ip)
+        })
+}
+
+fn subnet_broadcasts() -> Vec<Ipv4Addr> {
+    let v4 =
+        |address: Option<nix::sys::socket::SockaddrStorage>| Some(address?.as_sockaddr_in()?.ip());
+    let interfaces = nix::ifaddrs::getifaddrs().into_iter().flatten();
+    let subnets = interfaces.filter_map(|it| Some((v4(it.address)?, !v4(it.netmask)?)));
+    subnets
+        .filter(|(_, hosts)| hosts.to_bits() >= 3)
+        .map(|(address, hosts)| address | hosts)
+        .collect()
 }
 
 pub(super) fn push<const N: usize>(control: &mut Control<N>, source: IpAddr) {
-    match source {
+    // An IPv4 peer of an IPv6 socket too: macOS ignores the other message for it.
+    match source.to_canonical() {
         IpAddr::V4(ip) => {
             let address = libc::in_addr { s_addr: u32::from_ne_bytes(ip.octets()) };
             control.push((IPPROTO_IP, v4::OPTION), v4::encode(address));

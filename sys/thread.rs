@@ -58,8 +58,33 @@ pub(crate) fn pin_to_core(core: usize) -> io::Result<()> {
         libc::cpuset_setaffinity(level, which, -1, size_of_val(&cores), (&raw const cores).cast())
     })
     .map(drop);
-    #[cfg(not(target_os = "freebsd"))]
+    #[cfg(target_os = "dragonfly")]
+    return set_own_affinity(&cores);
+    #[cfg(target_os = "linux")]
     Ok(nix::sched::sched_setaffinity(nix::unistd::Pid::from_raw(0), &cores)?)
+}
+
+/// DragonFly's `sched_setaffinity` would pin the whole process too.
+#[cfg(target_os = "dragonfly")]
+fn set_own_affinity(cores: &nix::sched::CpuSet) -> io::Result<()> {
+    unsafe extern "C" {
+        fn pthread_setaffinity_np(
+            thread: libc::pthread_t,
+            size: usize,
+            cores: *const libc::cpu_set_t,
+        ) -> libc::c_int;
+    }
+    // SAFETY: `CpuSet` is a transparent `cpu_set_t`, of the size given.
+    match unsafe {
+        pthread_setaffinity_np(
+            libc::pthread_self(),
+            size_of_val(cores),
+            std::ptr::from_ref(cores).cast(),
+        )
+    } {
+        0 => Ok(()),
+        errno => Err(io::Error::from_raw_os_error(errno)),
+    }
 }
 
 /// Lets the calling thread use every core that the process may. It stays as it is if that fails.
@@ -68,6 +93,10 @@ pub(crate) fn unpin() {
     #[cfg(target_os = "linux")]
     if let Ok(cores) = nix::sched::sched_getaffinity(nix::unistd::Pid::this()) {
         _ = nix::sched::sched_setaffinity(nix::unistd::Pid::from_raw(0), &cores);
+    }
+    #[cfg(target_os = "dragonfly")]
+    if let Ok(cores) = nix::sched::sched_getaffinity(nix::unistd::Pid::this()) {
+        _ = set_own_affinity(&cores);
     }
     #[cfg(target_os = "freebsd")]
     // SAFETY: `CpuSet` is a transparent `cpuset_t`, of the size given.

@@ -74,6 +74,7 @@ pub(crate) fn send_file(
             .map_err(or_unsupported);
         #[cfg(not(target_os = "linux"))]
         {
+            use nix::errno::Errno::{EAGAIN, EINTR, ENOBUFS, ENOMEM, ENOTCONN, EPIPE};
             #[cfg(target_os = "freebsd")]
             let (result, sent) = {
                 let flags = sendfile::SfFlags::empty();
@@ -85,10 +86,9 @@ pub(crate) fn send_file(
             let (result, sent) =
                 sendfile::sendfile(file, socket, offset, Some(len as i64), None, None);
             match result {
-                // These two come with the count of what was sent before them.
-                Err(nix::errno::Errno::EAGAIN | nix::errno::Errno::EINTR) if sent > 0 => {
-                    Ok(sent as usize)
-                }
+                // These come with the count of what was sent before them.
+                Err(EAGAIN | EINTR | ENOBUFS | ENOMEM) if sent > 0 => Ok(sent as usize),
+                Err(ENOTCONN) => Err(EPIPE.into()),
                 result => result.map(|()| sent as usize).map_err(or_unsupported),
             }
         }

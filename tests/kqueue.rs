@@ -230,7 +230,7 @@ fn a_selector_s_descriptors_close_on_exec_and_with_the_loop() {
         let recorder = recorder();
         let opened: Vec<_> = open_fds().into_iter().filter(|fd| !before.contains(fd)).collect();
         if cfg!(kqueue_model) {
-            let has_pipe = std::env::var_os("NETLOOP_MODEL_NO_EVFILT_USER").is_some();
+            let has_pipe = cfg!(any(system = "netbsd", system = "openbsd"));
             assert_eq!(opened.len(), if has_pipe { 3 } else { 1 });
         }
         for fd in opened {

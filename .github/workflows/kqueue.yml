@@ -35,3 +35,29 @@ jobs:
           copyback: false
           prepare: pkg install -y rust
           run: cargo test --locked --all-features --no-fail-fast
+
+  netbsd:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: vmactions/netbsd-vm@v1
+        with:
+          envs: RUST_BACKTRACE
+          usesh: true
+          copyback: false
+          prepare: /usr/sbin/pkg_add rust
+          run: ulimit -n 1024 && cargo test --locked --all-features --no-fail-fast
+
+  openbsd:
+    runs-on: ubuntu-latest
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: vmactions/openbsd-vm@v1
+        with:
+          envs: RUST_BACKTRACE
+          usesh: true
+          copyback: false
+          prepare: pkg_add rust
+          run: ulimit -n 1024 && cargo test --locked --all-features --no-fail-fast

@@ -18,7 +18,7 @@ use crate::sync::{
     Ordering::{Relaxed, SeqCst},
     lock,
 };
-use crate::sys::socket::Socket;
+use crate::sys::socket::{self, Socket};
 use crate::wire::{Address, Family, Transport};
 
 const LANE_LENGTH: usize = 64;
@@ -241,7 +241,7 @@ impl<S, F> Recipe<S, F> {
     {
         let prepared = cx.check_open().and_then(|()| match self.inherits_options {
             true => Ok(()),
-            false => self.options.apply(&socket, self.family),
+            false => socket::unless_over(&socket, self.options.apply(&socket, self.family)),
         });
         match prepared.and_then(|()| cx.guard("a server's factory", |_| (self.make)(&peer))) {
             Ok((codec, handler)) => {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::{fmt, fs, io};
 
 use crate::error::invalid;
-use crate::sys::socket::{self, Domain, SockAddr, Socket, Type};
+use crate::sys::socket::{self, SockAddr, Socket};
 
 /// Where to listen, connect or send.
 ///
@@ -83,7 +83,7 @@ impl Address {
         let Address::Unix(path) = self else { return socket.bind(&raw).map(|()| None) };
         match socket.bind(&raw) {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
-                if !is_stale(path, &raw, socket.r#type()?) {
+                if !is_stale(path, &raw) {
                     return Err(error);
                 }
                 fs::remove_file(path)?;
@@ -95,11 +95,9 @@ impl Address {
     }
 }
 
-fn is_stale(path: &Path, raw: &SockAddr, kind: Type) -> bool {
+fn is_stale(path: &Path, raw: &SockAddr) -> bool {
     fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket())
-        && socket::open(Domain::UNIX, kind)
-            .and_then(|probe| probe.connect(raw))
-            .is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+        && socket::is_abandoned(raw)
 }
 
 /// The file that binding a Unix socket made. Dropping this removes it, unless it has been replaced.

@@ -1,7 +1,6 @@
 //! What a stream channel reads and writes: a TCP or Unix socket, or memory in a test.
 
 use std::io::{self, IoSlice};
-use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -100,8 +99,7 @@ impl Transport {
         if let Transport::Memory(pipe) = self {
             return lock(pipe).end_output();
         }
-        // After a reset this fails only with "not connected", which hides the cause.
-        self.socket()?.shutdown(Shutdown::Write).or_else(|error| self.check().and(Err(error)))
+        socket::end_output(self.socket()?)
     }
 
     /// Returns the failure that is pending, if one is.

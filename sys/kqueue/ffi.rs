@@ -112,14 +112,15 @@ impl Kqueue {
         Ok(Kqueue(fd))
     }
 
-    /// Applies `changes`, then fills `events`. With no room for events it returns at once, and a
-    /// failed change fails the call.
+    /// Applies `changes`, then fills `events`.
     pub(super) fn kevent<const ROOM: usize>(
         &self,
         changes: &[Kevent],
         events: &mut ArrayVec<Kevent, ROOM>,
         timeout: Option<Duration>,
     ) -> io::Result<()> {
+        // DragonFly writes a failed change's answer without looking for room.
+        assert!(changes.len() <= ROOM);
         events.clear();
         let timeout = timeout.map(|timeout| TimeSpec::from(timeout.min(LONGEST_WAIT)));
         let timeout = timeout.as_ref().map_or(ptr::null(), |time| ptr::from_ref(time.as_ref()));
@@ -141,11 +142,18 @@ impl Kqueue {
     }
 
     /// Applies one change now.
-    pub(super) fn apply(&self, change: Kevent) -> io::Result<()> {
-        match self.kevent::<0>(&[change], &mut ArrayVec::new(), Some(Duration::ZERO)) {
+    pub(super) fn apply(&self, mut change: Kevent) -> io::Result<()> {
+        // With an answer to give, the call collects no event.
+        change.0.flags |= os::EV_RECEIPT;
+        let mut answers = ArrayVec::<_, 1>::new();
+        match self.kevent(&[change], &mut answers, Some(Duration::ZERO)) {
             // An interrupted call has applied its changes.
             Err(error) if error.kind() == io::ErrorKind::Interrupted => Ok(()),
-            result => result,
+            Err(error) => Err(error),
+            Ok(()) => match answers.first().map(|answer| answer.0.data as i32) {
+                Some(errno @ 1..) => Err(io::Error::from_raw_os_error(errno)),
+                _ => Ok(()),
+            },
         }
     }
 }

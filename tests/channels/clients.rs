@@ -27,7 +27,7 @@ fn dial(
 }
 
 /// A listener whose backlog is full, so that connects to it hang.
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", target_os = "netbsd"))]
 fn full_listener() -> (std::net::SocketAddr, impl Sized) {
     let listener = TcpListener::bind(ANY_PORT).unwrap();
     SockRef::from(&listener).listen(1).unwrap();
@@ -67,7 +67,7 @@ fn a_name_without_a_port_is_refused() {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", target_os = "netbsd"))]
 fn a_connect_times_out() {
     let (group, (address, _held)) = (group_of(1), full_listener());
     let log = dial(&group, address, defaults().connect_timeout(ms(50)), |_| ());
@@ -75,7 +75,7 @@ fn a_connect_times_out() {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", target_os = "netbsd"))]
 fn cancelling_the_promise_aborts_the_connect() {
     let (group, log, (address, _held)) = (group_of(1), Log::default(), full_listener());
     let probe = log.probe(passive);

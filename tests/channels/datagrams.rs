@@ -292,7 +292,7 @@ fn options_reach_the_socket_and_a_port_is_shared_only_on_request() {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", target_os = "netbsd"))]
 fn a_multicast_group_is_joined_and_left_on_loopback() {
     let (group, interface) = ([239, 255, 77, 1].into(), std::net::Ipv4Addr::LOCALHOST);
     let mut rig = Rig::bind(ANY_PORT, DatagramOptions::new(), IGNORE);

@@ -202,6 +202,8 @@ mod input_before_a_reset {
         assert_eq!(live.log.closed(), Finished);
     }
 
+    // Only Linux remembers what it had not sent.
+    #[cfg(epoll)]
     #[test]
     fn output_that_the_kernel_never_sent_is_a_loss() {
         let (live, mut peer) = Live::tcp(defaults().send_buffer(MIB), passive);

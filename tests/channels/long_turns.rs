@@ -42,8 +42,8 @@ fn an_upgrade_still_waits_for_the_end() {
     assert_eq!(read_exactly(theirs, 7), b"101\nraw");
 }
 
-// The BSDs may drop input on a reset.
-#[cfg(target_os = "linux")]
+// The other BSDs may drop input on a reset.
+#[cfg(any(target_os = "linux", target_os = "netbsd"))]
 #[test]
 fn a_pause_that_ends_in_its_turn_costs_no_input_before_a_reset() {
     let (mut event_loop, (ours, mut theirs)) = (EventLoop::new(()).unwrap(), tcp_pair());

@@ -8,6 +8,7 @@ mod clients;
 mod closing;
 mod codecs;
 mod datagrams;
+mod departed_peers;
 mod edges;
 mod failures;
 mod flow;
@@ -15,6 +16,7 @@ mod hand_overs;
 mod handles;
 mod hang_ups;
 mod holds;
+mod kernel_limits;
 mod layers;
 mod long_turns;
 mod memory_budget;
@@ -23,7 +25,7 @@ mod panics;
 mod pipeline;
 mod rebalancing;
 mod relay;
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", target_os = "netbsd"))]
 mod resets;
 mod servers;
 mod shutdown;

@@ -140,7 +140,7 @@ fn an_input_that_ended_before_the_relay_is_passed_on() {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", target_os = "netbsd"))]
 fn a_refusal_in_mid_upload_reaches_the_uploader() {
     let (live, mut left, mut right) = relayed();
     left.set_write_timeout(Some(ms(200))).unwrap();

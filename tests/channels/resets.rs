@@ -1,5 +1,5 @@
-//! What a peer said before it reset is delivered, whichever send meets the reset. Only Linux is known
-//! to keep that input.
+//! What a peer said before it reset is delivered, whichever send meets the reset. Only Linux and NetBSD
+//! are known to keep that input.
 
 use std::io::Write;
 use std::net::TcpStream;

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::fs::File;
 use std::io::{ErrorKind, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::os::fd::AsRawFd;
 
 use netloop::codec::Raw;
@@ -125,11 +125,6 @@ fn out_of_descriptors_a_listener_rests_warns_once_and_recovers() {
             assert_goes_quiet(&group.loops()[0]);
             assert_eq!((log.count(&Open), logged().len()), (0, round + 1), "{:?}", logged());
             drop(hoard);
-            // Some kernels drop the connection that they had no descriptor for.
-            drop(std::mem::replace(
-                &mut client,
-                TcpStream::connect(address_of(&listener)).unwrap(),
-            ));
             client.write_all(b"a").unwrap();
             log.wait_for(message("a"));
         }
@@ -166,7 +161,7 @@ fn ipv6_works() {
 }
 
 #[test]
-#[cfg(not(any(target_os = "openbsd", target_os = "dragonfly")))]
+#[cfg(not(any(system = "openbsd", system = "dragonfly")))]
 fn an_ipv6_listener_takes_ipv4_unless_told_not_to() {
     if has_ipv6() {
         let group = group_of(1);

@@ -111,7 +111,7 @@ fn dropping_a_loop_gives_each_channel_its_on_close() {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
+#[cfg(all(send_queue_size, any(target_os = "linux", target_os = "netbsd")))]
 fn output_that_only_the_kernel_has_taken_by_the_deadline_counts_as_cut() {
     let (live, peer) = Live::tcp(defaults(), polite);
     socket2::SockRef::from(&peer).set_recv_buffer_size(4096).unwrap();

@@ -162,7 +162,7 @@ fn a_timeout_that_comes_due_in_a_slow_turn_looks_for_input_first() {
 
 /// Elsewhere the kernel may not say how much it holds.
 #[test]
-#[cfg(target_os = "linux")]
+#[cfg(all(send_queue_size, target_os = "linux"))]
 fn a_reader_that_drains_the_kernels_queue_is_not_idle_and_one_that_stops_is() {
     let (ours, peer) = unix_pair();
     let live = Live::adopt(ours, defaults().idle_timeout(secs(1)), Raw, passive);

@@ -272,7 +272,7 @@ fn a_move_during_the_handshake_keeps_the_connects_promise() {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
+#[cfg(any(target_os = "linux", target_os = "netbsd"))]
 fn data_that_comes_with_the_end_of_the_handshake_outlives_a_reset() {
     let (ours, mut peer) = tcp_pair();
     let live = {

@@ -69,7 +69,7 @@ fn a_socket_file_that_has_been_replaced_is_not_removed() {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
+#[cfg(epoll)]
 fn an_abstract_name_works_and_a_full_backlog_is_waited_out() {
     let (group, name) = (group_of(1), format!("\0netloop-{}", std::process::id()));
     let name = Path::new(&name);

@@ -7,6 +7,7 @@ use std::time::Duration;
 use libc::{POLLERR, POLLHUP, POLLIN, POLLOUT, POLLRDHUP};
 use nix::errno::Errno;
 
+use super::system::SYSTEM;
 use super::{EVFILT_READ, host, undefined};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -58,6 +59,7 @@ pub(super) fn run(fd: RawFd, kind: Kind, filter: i16) -> Option<Condition> {
         Kind::Socket if has(POLLHUP) && !has(POLLRDHUP | POLLERR) => return None,
         Kind::Socket if reads => has(POLLRDHUP),
         Kind::Socket => has(POLLHUP) || has_sent_fin(fd),
+        Kind::Pipe if !reads && !has(POLLOUT) && !SYSTEM.tells_full_pipes_writer => return None,
         Kind::Pipe | Kind::Device => has(POLLHUP | POLLERR),
     };
     // An error that ends nothing, as on UDP, is plain readiness.
@@ -79,7 +81,7 @@ fn unread_bytes(fd: RawFd) -> Option<i64> {
     (unsafe { libc::ioctl(fd, libc::FIONREAD, &raw mut count) } == 0).then_some(count.into())
 }
 
-fn has_sent_fin(fd: RawFd) -> bool {
+pub(super) fn has_sent_fin(fd: RawFd) -> bool {
     const FIN_WAIT_1: u8 = 4;
     const FIN_WAIT_2: u8 = 5;
     let (mut state, mut size) = (0u8, 1);

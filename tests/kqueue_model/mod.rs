@@ -1,7 +1,7 @@
-//! A strict model of `kqueue` and `kevent` over real Linux descriptors, from FreeBSD's kqueue(2).
+//! A strict model of a BSD over real Linux descriptors: `kqueue` and `kevent`, from FreeBSD's kqueue(2),
+//! and the socket calls.
 //!
-//! `NETLOOP_TEST_KQUEUE_MODEL=1` at build time compiles it into the library in place of those two
-//! calls. `NETLOOP_MODEL_NO_EVFILT_USER=1` at run time makes it a kernel without that filter.
+//! `--cfg 'netloop_model="freebsd"'`, or another system's name, compiles it into the library.
 //!
 //! Where systems differ, it does what is hardest on the caller. Where the manual is silent, it
 //! aborts: a panic would be contained by the loop.
@@ -13,7 +13,14 @@
 
 mod filter;
 mod host;
+#[cfg(kqueue_model)]
+mod linux;
 mod queue;
+#[cfg(kqueue_model)]
+mod sockets;
+mod system;
+#[cfg(kqueue_model)]
+mod transfers;
 
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
@@ -69,10 +76,10 @@ fn find(kq: RawFd) -> Result<Arc<Mutex<Queue>>, Errno> {
     QUEUES.lock().unwrap().get(&kq).cloned().ok_or(Errno::EBADF)
 }
 
-fn to_c(result: Result<c_int, Errno>) -> c_int {
+fn to_c<T: From<i8>>(result: Result<T, Errno>) -> T {
     result.unwrap_or_else(|errno| {
         errno.set();
-        -1
+        T::from(-1)
     })
 }
 
@@ -174,6 +181,9 @@ fn apply_all(
         let result = queue.apply(&change);
         if result.is_err() || change.flags & EV_RECEIPT != 0 {
             if events.is_full() {
+                if system::SYSTEM.overruns_event_list && !events.start.is_null() {
+                    undefined(format_args!("the answer to {change:?} overruns the event list"));
+                }
                 // The later changes are skipped.
                 return result;
             }

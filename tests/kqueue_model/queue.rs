@@ -2,11 +2,12 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::RawFd;
-use std::{env, mem, process};
+use std::{mem, process};
 
 use nix::errno::Errno;
 
 use super::filter::{self, Condition, Kind};
+use super::system::SYSTEM;
 use super::{
     EV_ADD, EV_CLEAR, EV_DELETE, EV_DISABLE, EV_DISPATCH, EV_ENABLE, EV_EOF, EV_ONESHOT,
     EV_RECEIPT, EVFILT_READ, EVFILT_USER, EVFILT_WRITE, EventList, NOTE_TRIGGER, host, kevent,
@@ -44,7 +45,6 @@ struct File {
 pub(super) struct Queue {
     kq: RawFd,
     process: u32,
-    has_user_filter: bool,
     notes: HashMap<Key, Note>,
     files: HashMap<RawFd, File>,
     files_seen: u64,
@@ -58,7 +58,6 @@ impl Queue {
         Queue {
             kq,
             process: process::id(),
-            has_user_filter: env::var_os("NETLOOP_MODEL_NO_EVFILT_USER").is_none(),
             notes: HashMap::new(),
             files: HashMap::new(),
             files_seen: 0,
@@ -94,7 +93,7 @@ impl Queue {
         let has = |flags| change.flags & flags != 0;
         let key = (change.ident, change.filter);
         let kind = match change.filter {
-            EVFILT_USER if self.has_user_filter => None,
+            EVFILT_USER if SYSTEM.has_user_filter => None,
             EVFILT_USER => return Err(Errno::EINVAL),
             _ => {
                 let fd = RawFd::try_from(change.ident).map_err(|_| Errno::EBADF)?;
@@ -206,7 +205,7 @@ impl Queue {
         self.files.entry(fd).or_insert(File { kind, tag: self.files_seen << 32 | fd as u64 });
         let reader_left = (kind, key.1) == (Kind::Pipe, EVFILT_WRITE)
             && self.run_filter(key).is_some_and(|condition| condition.eof);
-        let result = if reader_left { Err(Errno::EPIPE) } else { self.rewatch(fd) };
+        let result = if reader_left { Err(SYSTEM.readerless_pipe) } else { self.rewatch(fd) };
         result.inspect_err(|_| self.detach(key))
     }
 

@@ -8,6 +8,7 @@ use std::{fmt, io};
 use super::endpoint::{Endpoint, Fate};
 use super::{DatagramOptions, DatagramPeer, Packet};
 use crate::channel::phase::{Drain, Phase};
+use crate::channel::socket_options::set_buffer_sizes;
 use crate::current::LoopId;
 use crate::error::{Describe, Error, invalid};
 use crate::event_loop::Context;
@@ -91,7 +92,8 @@ pub trait DatagramHandler<S: 'static = ()>: 'static {
 }
 
 impl<S> Context<S> {
-    /// Binds a UDP or Unix datagram socket on this loop, with the default options.
+    /// Binds a UDP or Unix datagram socket on this loop, with the default options. One on `[::]` also
+    /// hears IPv4, on every system that allows it.
     ///
     /// # Errors
     ///
@@ -115,9 +117,11 @@ impl<S> Context<S> {
         let bind = || {
             let domain = address.to_raw()?.domain();
             let socket = socket::open(domain, Type::DGRAM)?;
-            if domain == Domain::UNIX {
-                // The BSDs may refuse so much, and have no need of it.
-                _ = socket.set_send_buffer_size(UNIX_SEND_BUFFER);
+            match domain {
+                Domain::UNIX => set_buffer_sizes(&socket, Some(UNIX_SEND_BUFFER), None)?,
+                // Systems differ in their default, and OpenBSD and DragonFly refuse.
+                Domain::IPV6 => _ = socket.set_only_v6(false),
+                _ => {}
             }
             options.apply(&socket)?;
             Ok((address.bind(&socket)?, socket))
@@ -240,6 +244,7 @@ impl<S> DatagramSocket<'_, S> {
     }
 
     /// Connects the socket to one peer: only its datagrams arrive, and its refusals reach `on_error`.
+    /// The BSDs then refuse a send to any other.
     ///
     /// # Errors
     ///
@@ -251,6 +256,7 @@ impl<S> DatagramSocket<'_, S> {
             true => peer.to_raw().and_then(|raw| self.endpoint().socket.connect(&raw)),
             false => Err(io::Error::new(io::ErrorKind::WouldBlock, "datagrams are still queued")),
         };
+        self.cx.channels().datagrams.change(self.key, |it| it.queue.note_peer(&it.socket));
         connected.describe(format_args!("connect to {peer}"))
     }
 

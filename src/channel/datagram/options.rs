@@ -4,6 +4,7 @@ use std::io;
 
 use crate::channel::socket_options::set_buffer_sizes;
 use crate::error::{Describe, invalid};
+use crate::sys::datagram;
 use crate::sys::socket::{self, Socket};
 
 /// Above what any system lets a Unix datagram be by default.
@@ -60,13 +61,14 @@ impl DatagramOptions {
         self
     }
 
-    /// Sets `SO_SNDBUF`. A Unix socket that netloop binds asks for 4 MiB by default.
+    /// Sets `SO_SNDBUF`, up to the system's limit. On the BSDs it bounds a datagram, and is 128 KiB by
+    /// default. A Unix socket that netloop binds asks for 4 MiB.
     pub fn send_buffer(mut self, bytes: usize) -> Self {
         self.send_buffer = Some(bytes);
         self
     }
 
-    /// Sets `SO_RCVBUF`, which is what absorbs a burst.
+    /// Sets `SO_RCVBUF`, which is what absorbs a burst, up to the system's limit.
     pub fn receive_buffer(mut self, bytes: usize) -> Self {
         self.receive_buffer = Some(bytes);
         self
@@ -85,6 +87,7 @@ impl DatagramOptions {
         if self.reuse_port {
             socket::set_balanced_reuse_port(socket).describe("set SO_REUSEPORT")?;
         }
+        datagram::make_room_for_longest(socket).describe("enlarge the buffers")?;
         set_buffer_sizes(socket, self.send_buffer, self.receive_buffer)
     }
 }

@@ -15,7 +15,7 @@ use crate::event_loop::Time;
 use crate::sys::datagram::{self, MAX_SEGMENTED_BYTES, MAX_SEGMENTS};
 use crate::sys::local_ip;
 use crate::sys::socket::{self, Socket};
-use crate::wire::Progress;
+use crate::wire::{Address, Progress};
 
 /// One socket's share of a flush, after which the others get their turn.
 const SENDS_PER_FLUSH: usize = 1024;
@@ -32,6 +32,8 @@ pub(super) struct SendQueue {
     start: usize,
     datagrams: VecDeque<Queued>,
     parked: Parked,
+    /// The BSDs refuse a send that names the peer of a connected socket.
+    connected_to: Option<Address>,
     /// The bytes that have left since that was last asked.
     moved: usize,
     /// Datagrams from this size up go one by one: the kernel has refused to segment them.
@@ -51,11 +53,16 @@ impl SendQueue {
             start: 0,
             datagrams,
             parked,
+            connected_to: peer_of(socket),
             moved: 0,
             unsegmentable_from,
             errors,
             loss: None,
         }
+    }
+
+    pub(super) fn note_peer(&mut self, socket: &Socket) {
+        self.connected_to = peer_of(socket);
     }
 
     #[inline]
@@ -192,6 +199,7 @@ impl SendQueue {
             let is_alone = matches!(attempt, Attempt::Unsegmented);
             let (count, bytes) = if is_alone { (1, first.len) } else { self.run(first) };
             let (data, to) = (&self.bytes[self.start..][..bytes], first.to.as_ref());
+            let to = to.filter(|to| Some(&to.address) != self.connected_to.as_ref());
             let (source, segment_bytes) =
                 (to.and_then(|to| to.local_ip), (count > 1).then_some(first.len as u16));
             let raw = to.map(|to| to.address.to_raw()).transpose();
@@ -242,6 +250,10 @@ enum Attempt {
     Second(io::Error),
     /// A bad address fails as a route that cannot segment does. Only a plain send tells them apart.
     Unsegmented,
+}
+
+fn peer_of(socket: &Socket) -> Option<Address> {
+    socket.peer_addr().ok().map(|peer| Address::from_raw(&peer))
 }
 
 fn is_unix(to: Option<&DatagramPeer>) -> bool {

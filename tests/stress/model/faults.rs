@@ -11,6 +11,8 @@ thread_local! {
 const FATAL: [i32; 2] = [libc::EHOSTUNREACH, libc::ENOSPC];
 
 pub fn inject_on_this_thread(seed: u64, may_be_fatal: bool) {
+    #[cfg(kqueue_model)]
+    calls::put_under_model();
     PLAN.set(Some((seed, may_be_fatal)));
 }
 
@@ -51,7 +53,10 @@ mod calls {
     }
 
     const RECEIVING: &[c_int] = &[EINTR, EAGAIN];
-    const SENDING: &[c_int] = &[EINTR, EINTR, EINTR, EAGAIN, EAGAIN, EAGAIN, EAGAIN, ENOBUFS];
+    const SENDING: &[c_int] = &[EINTR, EINTR, EINTR, EAGAIN, EAGAIN, EAGAIN, EAGAIN, NO_MEMORY];
+
+    /// Where a send that fails so may have sent a part, it ends the connection.
+    const NO_MEMORY: c_int = if cfg!(lossy_enobufs) { EAGAIN } else { ENOBUFS };
 
     #[unsafe(no_mangle)]
     unsafe extern "C" fn recv(fd: c_int, to: *mut c_void, len: usize, flags: c_int) -> c_long {
@@ -69,13 +74,14 @@ mod calls {
         result
     }
 
-    #[unsafe(no_mangle)]
+    #[cfg_attr(not(kqueue_model), unsafe(no_mangle))]
     unsafe extern "C" fn recvmsg(fd: c_int, message: *mut msghdr, flags: c_int) -> c_long {
         // SAFETY: the caller's arguments.
         let call = || unsafe { syscall(libc::SYS_recvmsg, fd, message, flags) };
         or_fault(RECEIVING, Some(FATAL[0]), call)
     }
 
+    #[cfg(not(kqueue_model))]
     #[unsafe(no_mangle)]
     unsafe extern "C" fn send(fd: c_int, from: *const c_void, len: usize, flags: c_int) -> c_long {
         // SAFETY: the caller's arguments, with a length that is no greater.
@@ -84,16 +90,21 @@ mod calls {
         or_fault(SENDING, Some(FATAL[0]), call)
     }
 
-    #[unsafe(no_mangle)]
+    #[cfg_attr(not(kqueue_model), unsafe(no_mangle))]
     unsafe extern "C" fn sendmsg(fd: c_int, message: *const msghdr, flags: c_int) -> c_long {
-        // SAFETY: a copy of the caller's header, with no more parts than it has.
+        // SAFETY: a copy of the caller's header, with no more parts or bytes than it has.
         or_fault(SENDING, Some(FATAL[0]), || unsafe {
-            let message = msghdr { msg_iovlen: shorten((*message).msg_iovlen), ..*message };
+            let mut message = msghdr { msg_iovlen: shorten((*message).msg_iovlen), ..*message };
+            let mut only = *message.msg_iov;
+            if message.msg_iovlen == 1 {
+                only.iov_len = shorten(only.iov_len);
+                message.msg_iov = &raw mut only;
+            }
             syscall(libc::SYS_sendmsg, fd, &raw const message, flags)
         })
     }
 
-    #[unsafe(no_mangle)]
+    #[cfg_attr(not(kqueue_model), unsafe(no_mangle))]
     unsafe extern "C" fn accept4(
         fd: c_int,
         peer: *mut c_void,
@@ -103,6 +114,18 @@ mod calls {
         // SAFETY: the caller's arguments.
         let call = || unsafe { syscall(libc::SYS_accept4, fd, peer, len, flags) };
         or_fault(&[EINTR, EAGAIN, libc::ECONNABORTED, libc::EMFILE, ENOBUFS], None, call) as c_int
+    }
+
+    /// The model has replaced these calls itself, and passes them on.
+    #[cfg(kqueue_model)]
+    pub fn put_under_model() {
+        #[repr(C)]
+        struct Faults(*const (), *const (), *const ());
+        unsafe extern "C" {
+            fn kqueue_model_inject(faults: Faults);
+        }
+        // SAFETY: it takes functions of these types, in this order.
+        unsafe { kqueue_model_inject(Faults(sendmsg as _, recvmsg as _, accept4 as _)) };
     }
 
     /// The model of kqueue makes this call itself, and does not expect it to fail.

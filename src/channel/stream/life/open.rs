@@ -180,14 +180,11 @@ fn adopt(socket: &Socket, options: &ChannelOptions) -> io::Result<(Family, Addre
     let family = Family::of_adopted(socket)?;
     let peer = match socket.peer_addr() {
         Ok(peer) => Address::from_raw(&peer),
-        // Its peer has gone, and left something to deliver.
-        Err(_) if socket::unread_bytes(socket) > 0 && !socket::is_listening(socket)? => {
-            Address::Unnamed
-        }
+        Err(_) if socket::has_had_peer(socket) => Address::Unnamed,
         Err(error) => return Err(error),
     };
     socket::prepare_adopted(socket)?;
-    options.configure(socket, family)?;
+    socket::unless_over(socket, options.configure(socket, family))?;
     Ok((family, peer))
 }
 
