@@ -134,7 +134,9 @@ pub(crate) fn end_output(socket: &Socket) -> io::Result<()> {
     // After a reset it fails only with "not connected", which hides the cause.
     socket.take_error()?.map_or(Ok(()), Err)?;
     // The BSDs say the same once a Unix peer has closed, which Linux takes for no failure.
-    if error.raw_os_error() == Some(libc::ENOTCONN) && socket.local_addr()?.is_unix() {
+    if error.raw_os_error() == Some(libc::ENOTCONN)
+        && socket.local_addr().is_ok_and(|it| it.is_unix())
+    {
         Ok(())
     } else {
         Err(error)

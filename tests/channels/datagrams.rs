@@ -454,11 +454,9 @@ fn a_wildcard_socket_replies_from_the_address_that_was_asked() {
         socket.schedule(ms(1), move |cx, _| cx.datagram(id).unwrap().send_to(&data, peer).unwrap());
         (0..2).try_for_each(|_| socket.send_to(packet.data, packet.from))
     };
-    for wildcard in ["0.0.0.0:0", "[::]:0", "[::ffff:0.0.0.0]:0"].into_iter().take(if has_ipv6() {
-        3
-    } else {
-        1
-    }) {
+    let is_dual_stack = has_ipv6() && !cfg!(any(system = "openbsd", system = "dragonfly"));
+    let wildcards = ["0.0.0.0:0", "[::]:0", "[::ffff:0.0.0.0]:0"];
+    for &wildcard in &wildcards[..if is_dual_stack { 3 } else { 1 }] {
         let mut rig = Rig::bind(wildcard, DatagramOptions::new(), TWICE);
         let (port, peer) = (rig.address().port(), udp_socket());
         peer.set_nonblocking(true).and(peer.set_broadcast(true)).unwrap();

@@ -130,7 +130,8 @@ fn the_loops_budget_refuses_stalled_channels_and_spares_the_rest() {
     let refused = on_loop(&stalled, |ch| (0..800).try_for_each(|_| ch.write(&[0; 10_000])));
     assert_eq!(refusal(refused), Own(Error::OutputFull { limit: MIB }));
     wait_until("it is counted", || group.loops()[0].snapshot().queued_output > MIB - 10_000);
-    assert_echoes(&peer, &pattern(20_000));
+    // Within what any system's Unix socket holds.
+    assert_echoes(&peer, &pattern(2000));
     assert!(healthy.is_writable());
     stalled.abort();
     wait_until("the memory is given back", || group.loops()[0].snapshot().queued_output == 0);

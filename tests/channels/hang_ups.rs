@@ -105,6 +105,7 @@ fn a_reset_that_meets_only_our_goodbye_is_a_finish_and_one_that_meets_output_is_
 /// The BSDs may drop input at a reset.
 #[cfg(target_os = "linux")]
 mod input_before_a_reset {
+    #[cfg(epoll)]
     use std::io::Read;
     use std::net::TcpListener;
 

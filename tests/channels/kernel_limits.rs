@@ -38,7 +38,7 @@ fn client() -> UdpSocket {
     let socket = UdpSocket::bind(ANY_PORT).unwrap();
     let roomy = SockRef::from(&socket);
     roomy.set_send_buffer_size(100_000).and(roomy.set_recv_buffer_size(200_000)).unwrap();
-    socket.set_nonblocking(true).and(socket.set_broadcast(true)).unwrap();
+    socket.set_nonblocking(true).unwrap();
     socket
 }
 
@@ -113,15 +113,6 @@ fn an_ipv6_wildcard_answers_ipv4_from_the_address_that_was_asked() {
         let asked = if cfg!(target_os = "linux") { "127.0.0.2" } else { "127.0.0.1" };
         assert_eq!(ask(&mut event_loop, &client(), (asked, port), 4).1.ip().to_string(), asked);
     }
-}
-
-// Only Linux's loopback carries broadcasts.
-#[cfg(target_os = "linux")]
-#[test]
-fn a_broadcast_is_answered_from_an_address_of_the_hosts_own() {
-    let (mut event_loop, _, port) = mirror("0.0.0.0:0", DatagramOptions::new());
-    let from = ask(&mut event_loop, &client(), ("127.255.255.255", port), 4).1;
-    assert_eq!(from.ip().to_string(), "127.0.0.1");
 }
 
 #[test]

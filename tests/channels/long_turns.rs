@@ -67,9 +67,9 @@ fn hurried_loop() -> EventLoop {
 
 fn roomy_pair() -> (std::net::TcpStream, std::net::TcpStream) {
     let listener = std::net::TcpListener::bind(ANY_PORT).unwrap();
-    socket2::SockRef::from(&listener).set_recv_buffer_size(220_000).unwrap();
+    socket2::SockRef::from(&listener).set_recv_buffer_size(LARGE_BUFFER).unwrap();
     let theirs = connect(listener.local_addr().unwrap());
-    socket2::SockRef::from(&theirs).set_send_buffer_size(220_000).unwrap();
+    socket2::SockRef::from(&theirs).set_send_buffer_size(LARGE_BUFFER).unwrap();
     (listener.accept().unwrap().0, theirs)
 }
 

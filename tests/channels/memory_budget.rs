@@ -100,7 +100,7 @@ fn a_stuck_loop_that_holds_the_budget_does_not_starve_its_sibling() {
 fn a_peer_that_waits_for_its_busy_loop_is_not_taken_for_stalled() {
     let group = group();
     let (mut honest, log) = open_on(&group[0], passive);
-    SockRef::from(&honest).set_send_buffer_size(MIB).unwrap();
+    SockRef::from(&honest).set_send_buffer_size(LARGE_BUFFER).unwrap();
     honest.write_all(&frame(2 * MIB)[..MIB + MIB / 2]).unwrap();
     assert_goes_quiet(&group[0]);
     let stalled = stall(&group[0]);

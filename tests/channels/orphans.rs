@@ -9,13 +9,6 @@ use netloop::{Context, EventLoop, LoopOptions};
 
 use crate::probe::*;
 
-fn turn_until(event_loop: &mut EventLoop, is_done: impl Fn() -> bool) {
-    wait_until("the loop gets there", || {
-        turn(event_loop, ms(1));
-        is_done()
-    });
-}
-
 /// Leaves `job` in the pool, from a channel that then closes.
 fn orphan(event_loop: &mut EventLoop, job: impl FnOnce() + Send + 'static) {
     let (ours, _peer) = unix_pair();
@@ -46,7 +39,7 @@ fn orphans_run_after_live_jobs_and_only_the_latest_are_kept() {
     (1..=300).for_each(|number| orphan(&mut event_loop, note(number)));
     event_loop.offload(note(0), |_, _, _| ()).unwrap();
     drop(closed);
-    turn_until(&mut event_loop, || ran.lock().unwrap().len() == 257);
+    turn_until(&mut event_loop, |_| ran.lock().unwrap().len() == 257);
     assert!(ran.lock().unwrap().iter().copied().eq([0].into_iter().chain(45..=300)));
     assert_eq!(event_loop.loop_handle().snapshot().shed_jobs, 44);
 }
@@ -64,10 +57,10 @@ fn orphans_leave_half_of_the_threads_and_hold_no_shutdown_up() {
         orphan(&mut event_loop, move || drop((begun.fetch_add(1, SeqCst), second.read())));
     }
     drop(first_closed);
-    turn_until(&mut event_loop, || begun.load(SeqCst) > 0);
+    turn_until(&mut event_loop, |_| begun.load(SeqCst) > 0);
     event_loop.offload(|| std::thread::sleep(ms(50)), |_, _, result| result.unwrap()).unwrap();
     let termination = event_loop.loop_handle().shutdown_gracefully(Duration::ZERO, 10 * PATIENCE);
-    turn_until(&mut event_loop, || termination.is_resolved());
+    turn_until(&mut event_loop, |_| termination.is_resolved());
     assert_eq!((termination.wait().unwrap().offloads_abandoned, begun.load(SeqCst)), (5, 1));
 }
 
@@ -83,5 +76,5 @@ fn a_pool_that_is_full_of_jobs_holds_no_look_up_up() {
     let ids = [(); 4].map(|()| event_loop.connect(name.as_str(), Raw, log.probe(passive)).unwrap());
     // The look-up that they share must outlive the connect that began it.
     event_loop.channel(ids[0]).unwrap().abort();
-    turn_until(&mut event_loop, || log.count(&Open) == 3);
+    turn_until(&mut event_loop, |_| log.count(&Open) == 3);
 }

@@ -17,7 +17,6 @@ use netloop::{
     Channel, ChannelHandle, ChannelId, ChannelOptions, Client, CloseReason, Error, EventLoopGroup,
     Handler, HangUp, Listener, Pipeline, TestLoop, Timeout,
 };
-use socket2::SockRef;
 
 pub use self::Seen::*;
 pub use self::Why::*;
@@ -318,10 +317,6 @@ pub fn tcp_pair() -> (TcpStream, TcpStream) {
     let listener = TcpListener::bind(ANY_PORT).unwrap();
     let theirs = connect(listener.local_addr().unwrap());
     (listener.accept().unwrap().0, theirs)
-}
-
-pub fn reset(stream: TcpStream) {
-    SockRef::from(&stream).set_linger(Some(Duration::ZERO)).unwrap();
 }
 
 #[track_caller]

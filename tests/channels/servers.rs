@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::fs::File;
 use std::io::{ErrorKind, Write};
-use std::net::{SocketAddr, TcpListener, UdpSocket};
+use std::net::{TcpListener, UdpSocket};
 use std::os::fd::AsRawFd;
 
 use netloop::codec::Raw;
@@ -167,7 +167,7 @@ fn an_ipv6_listener_takes_ipv4_unless_told_not_to() {
         let group = group_of(1);
         let bind = |server: Server| resolve(server.bind("[::ffff:127.0.0.1]:0", |_| (Raw, Echo)));
         let port = address_of(&bind(Server::new(&group)).unwrap()).port();
-        assert_echoes(connect(SocketAddr::from(([127, 0, 0, 1], port))), b"four");
+        assert_echoes(connect(([127, 0, 0, 1], port).into()), b"four");
         bind(Server::new(&group).only_v6(true)).unwrap_err();
     }
 }

@@ -116,7 +116,7 @@ fn output_that_only_the_kernel_has_taken_by_the_deadline_counts_as_cut() {
     let (live, peer) = Live::tcp(defaults(), polite);
     socket2::SockRef::from(&peer).set_recv_buffer_size(4096).unwrap();
     live.act(|ch| {
-        socket2::SockRef::from(&ch.fd().unwrap()).set_send_buffer_size(MIB).unwrap();
+        socket2::SockRef::from(&ch.fd().unwrap()).set_send_buffer_size(LARGE_BUFFER).unwrap();
         ch.write_and_flush(&pattern(200_000)).unwrap();
         assert_eq!(ch.queued_output(), 0);
     });

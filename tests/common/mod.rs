@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use netloop::codec::Raw;
 use netloop::{Channel, EventLoop, EventLoopGroup, Handler, Listener, LoopHandle, Promise, Server};
+use socket2::{Domain, SockRef, Socket, Type};
 
 /// How long anything that should happen may take, even on a loaded machine.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -81,6 +82,15 @@ pub fn assert_goes_quiet<S>(event_loop: &LoopHandle<S>) {
     });
 }
 
+#[track_caller]
+pub fn turn_until<S>(event_loop: &mut EventLoop<S>, done: impl Fn(&S) -> bool) {
+    let start = Instant::now();
+    while !done(event_loop.state()) {
+        assert!(start.elapsed() < PATIENCE, "gave up turning the loop");
+        turn(event_loop, ms(100));
+    }
+}
+
 /// For a test that counts what one turn does, which otherwise depends on the machine's speed.
 pub fn unsliced<S>() -> netloop::LoopOptions<S> {
     netloop::LoopOptions::new().time_slice(Duration::from_secs(1))
@@ -128,12 +138,21 @@ pub fn serve_echo<S>(server: Server<S>) -> SocketAddr {
 
 /// A blocking client whose reads and writes fail instead of hanging.
 pub fn connect(address: SocketAddr) -> TcpStream {
-    let stream = TcpStream::connect(address).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
-    stream.set_write_timeout(Some(PATIENCE)).unwrap();
-    stream.set_nodelay(true).unwrap();
-    stream
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None).unwrap();
+    // First, as the BSDs refuse options once the server has reset.
+    socket.set_read_timeout(Some(PATIENCE)).and(socket.set_write_timeout(Some(PATIENCE))).unwrap();
+    socket.set_tcp_nodelay(true).and(socket.connect(&address.into())).unwrap();
+    socket.into()
 }
+
+/// Closes with a reset.
+pub fn reset(stream: TcpStream) {
+    // macOS refuses this once the connection is over anyway.
+    _ = SockRef::from(&stream).set_linger(Some(Duration::ZERO));
+}
+
+/// What every system lets a socket's buffer be.
+pub const LARGE_BUFFER: usize = 220_000;
 
 #[track_caller]
 pub fn assert_echoes(mut stream: impl io::Read + Write, message: &[u8]) {

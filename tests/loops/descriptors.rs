@@ -11,8 +11,8 @@ use nix::fcntl::{FcntlArg, FdFlag, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
+use crate::cause;
 use crate::common::*;
-use crate::{cause, turn_until};
 
 type Seen = Vec<Ready>;
 
@@ -193,6 +193,10 @@ fn closing_either_end_of_a_full_pipe_tells_the_other() {
     drop(writer);
     turn_until(&mut event_loop, |state| state.0 == filled + 1);
 
+    // Its kernel wakes no writer for that.
+    if cfg!(system = "netbsd") {
+        return;
+    }
     let (reader, writer, _) = full_pipe();
     let write = |mut writer: &io::PipeWriter, _, _: &mut _, state: &mut (_, Option<_>)| {
         state.1 = writer.write(b"x").err().map(|error| error.kind());

@@ -116,7 +116,7 @@ fn hooks_run_on_the_named_thread_around_the_loop() {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
+#[cfg(all(affinity, target_os = "linux"))]
 fn threads_can_be_pinned_and_given_a_priority() {
     use nix::sched::{CpuSet, sched_getaffinity};
     let cores = || {

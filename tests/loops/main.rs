@@ -14,19 +14,7 @@ mod signals;
 mod tasks;
 mod timers;
 
-use std::time::Instant;
-
-use common::{PATIENCE, ms};
-use netloop::{Error, EventLoop, EventLoopGroup, LoopOptions};
-
-#[track_caller]
-fn turn_until<S>(event_loop: &mut EventLoop<S>, done: impl Fn(&S) -> bool) {
-    let start = Instant::now();
-    while !done(event_loop.state()) {
-        assert!(start.elapsed() < PATIENCE, "gave up turning the loop");
-        common::turn(event_loop, ms(100));
-    }
-}
+use netloop::{Error, EventLoopGroup, LoopOptions};
 
 fn one_loop<S: Default>(options: LoopOptions<S>) -> EventLoopGroup<S> {
     common::fail_on_loop_panics();

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use netloop::{Error, EventLoop, LoopOptions};
 
+use crate::cause;
 use crate::common::*;
-use crate::{cause, turn_until};
 
 #[test]
 fn jobs_run_side_by_side_and_their_results_come_home_past_a_full_queue() {
@@ -59,7 +59,7 @@ fn a_graceful_shutdown_waits_for_a_job_and_a_panic_becomes_its_error() {
 }
 
 #[test]
-#[cfg(target_os = "linux")]
+#[cfg(all(affinity, target_os = "linux"))]
 fn jobs_of_a_pinned_loop_may_use_every_core() {
     let cores = || nix::sched::sched_getaffinity(nix::unistd::Pid::from_raw(0)).unwrap();
     let threads = netloop::Threads::default().pin_to([nix::sched::sched_getcpu().unwrap()]);

@@ -6,7 +6,7 @@ use std::task::{self, Poll, Wake};
 use netloop::{Error, EventLoop, LoopOptions};
 
 use crate::common::*;
-use crate::{cause, one_loop, turn_until};
+use crate::{cause, one_loop};
 
 #[test]
 fn a_wait_can_time_out_and_be_repeated() {

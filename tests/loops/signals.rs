@@ -12,7 +12,6 @@ use nix::unistd::{ForkResult, fork};
 
 use crate::common::*;
 use crate::tasks::requeue_for_ever;
-use crate::turn_until;
 
 fn set_action(which: signal::Signal, action: SigHandler) {
     // SAFETY: the only handler that is given here just adds to an atomic.

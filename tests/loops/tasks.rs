@@ -12,7 +12,7 @@ use netloop::{
 
 use crate::common::*;
 use crate::descriptors::pair;
-use crate::{cause, one_loop, turn_until};
+use crate::{cause, one_loop};
 
 fn submit_and_wait(rounds: u32) {
     for select in [Select::SpinThenBlock, Select::Block] {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use netloop::{Error, EventLoop, LoopOptions, Signal, TestLoop};
 
 use crate::common::*;
-use crate::{cause, one_loop, turn_until};
+use crate::{cause, one_loop};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -218,6 +218,6 @@ fn timers_that_outlive_a_burst_keep_their_ids_and_their_order() {
     let later = burst(&mut event_loop);
     assert!(survivors.iter().all(|&(_, timer)| event_loop.reset_timer(timer, ms(600))));
     assert!(later.iter().all(|&timer| event_loop.cancel_timer(timer)));
-    crate::turn_until(&mut event_loop, |fired| fired.len() == 100);
+    turn_until(&mut event_loop, |fired| fired.len() == 100);
     assert!(event_loop.state().iter().copied().eq((0..5000).step_by(50)));
 }

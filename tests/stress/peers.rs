@@ -4,7 +4,6 @@
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::time::Duration;
 
 use netloop::codec::{LengthField, Lines, Raw};
 use netloop::{
@@ -114,10 +113,6 @@ fn send_until_blocked(mut peer: &TcpStream, bytes: &[u8]) {
         sent += count;
         assert!(sent < 256 * MIB, "the server never pushes back");
     }
-}
-
-fn reset(peer: TcpStream) {
-    SockRef::from(&peer).set_linger(Some(Duration::ZERO)).unwrap();
 }
 
 fn is_too_long(error: &io::Error) -> bool {

@@ -24,7 +24,8 @@ pub const RETRIED: [Fault; 2] = [Fault::Fail(Errno::EINTR), Fault::Fail(Errno::E
 pub const PASSING_SEND_FAULTS: [Fault; 6] = [
     RETRIED[0],
     RETRIED[1],
-    Fault::Fail(Errno::ENOBUFS),
+    // Where that can hide a count, it ends the connection.
+    Fault::Fail(if cfg!(lossy_enobufs) { Errno::ENOMEM } else { Errno::ENOBUFS }),
     Fault::Fail(Errno::ENOMEM),
     Fault::Short(1),
     Fault::Short(1001),

@@ -1,8 +1,8 @@
 //! Faults in accepting, connecting, receiving and sending.
 
 use std::io::{self, Read, Write};
-use std::net::{Shutdown, TcpListener};
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::net::TcpListener;
+use std::os::unix::net::UnixStream;
 
 use netloop::codec::Raw;
 use netloop::{Client, CloseReason};
@@ -216,12 +216,16 @@ fn a_connect_that_cannot_start_names_the_address_and_the_cause() {
     });
 }
 
+// The BSDs say so by another error.
+#[cfg(epoll)]
 #[test]
 fn a_busy_unix_listener_is_tried_again() {
     fault_test(|rig| {
         let path = std::env::temp_dir().join(format!("netloop-busy-{}", std::process::id()));
-        let (listener, probe) =
-            (UnixListener::bind(&path).unwrap(), Probe(ECHO, rig.closes.clone()));
+        let (listener, probe) = (
+            std::os::unix::net::UnixListener::bind(&path).unwrap(),
+            Probe(ECHO, rig.closes.clone()),
+        );
         let connect = || Client::new(&rig.group).connect(&path, || (Raw, probe));
         let connected = resolve(rig.assert_backs_off("connect", EAGAIN, ms(5), connect));
         std::fs::remove_file(&path).unwrap();
@@ -229,7 +233,7 @@ fn a_busy_unix_listener_is_tried_again() {
         let peer = listener.accept().unwrap().0;
         peer.set_read_timeout(Some(PATIENCE)).unwrap();
         assert_echoes(&peer, b"connected");
-        peer.shutdown(Shutdown::Write).unwrap();
+        peer.shutdown(std::net::Shutdown::Write).unwrap();
         assert!(matches!(rig.next_close(), CloseReason::Finished));
     });
 }

@@ -68,21 +68,10 @@ mod tests {
     use std::sync::{Arc, RwLock};
     use std::time::Duration;
 
-    use super::*;
-    use crate::channel::stream::calls::Channel;
-    use crate::channel::stream::handler::Handler;
+    use crate::channel::stream::life::Deaf;
+
     use crate::codec::Raw;
     use crate::event_loop::EventLoop;
-
-    struct Deaf;
-
-    impl Handler for Deaf {
-        type Codec = Raw;
-
-        fn on_read(&mut self, _: &mut Channel, _: &mut (), _: &[u8]) -> io::Result<()> {
-            Ok(())
-        }
-    }
 
     #[test]
     fn equal_look_ups_merge_and_go_with_their_last_connect_and_hold_no_shutdown_up() {

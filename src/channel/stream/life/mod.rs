@@ -22,3 +22,16 @@ pub(crate) use self::open::{Permit, Permits, StandIn};
 pub(super) use self::rebalance::Balancer;
 pub(crate) use self::rebalance::Movables;
 pub(super) use self::shed::SilentChannels;
+
+/// For tests that only need a channel to exist.
+#[cfg(test)]
+struct Deaf;
+
+#[cfg(test)]
+impl super::Handler for Deaf {
+    type Codec = crate::codec::Raw;
+
+    fn on_read(&mut self, _: &mut super::Channel, _: &mut (), _: &[u8]) -> std::io::Result<()> {
+        Ok(())
+    }
+}

@@ -125,21 +125,11 @@ impl<S> Entry<'_, S> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::channel::stream::calls::Channel;
-    use crate::channel::stream::handler::Handler;
+    use crate::channel::stream::life::Deaf;
+
     use crate::channel::stream::life::Permits;
     use crate::codec::Raw;
     use crate::testing::TestLoop;
-
-    struct Deaf;
-
-    impl Handler for Deaf {
-        type Codec = Raw;
-
-        fn on_read(&mut self, _: &mut Channel, _: &mut (), _: &[u8]) -> std::io::Result<()> {
-            Ok(())
-        }
-    }
 
     #[test]
     fn the_longest_silent_goes_first_and_one_that_is_written_to_in_that_turn_stays() {
