@@ -75,7 +75,7 @@ impl Slice {
 }
 
 /// Kept by work that comes in short runs, such as a channel's batches: how many more may skip the
-/// reading after their first step, since the last that was timed had quick steps. That is worth 3% of a
+/// reading after their first step, since the last that was timed had quick steps. That is worth 2% of a
 /// batch of 16 small requests.
 #[derive(Default)]
 pub(crate) struct Trust(u8);

@@ -102,3 +102,40 @@ fn output_that_awaits_its_turn_counts_against_no_limit() {
         read_exactly(theirs, 180_000);
     }
 }
+
+#[test]
+fn a_long_run_of_datagrams_is_sent_over_several_turns_and_before_a_close() {
+    struct Mute;
+
+    impl netloop::DatagramHandler for Mute {
+        fn on_packet(
+            &mut self,
+            _: &mut netloop::DatagramSocket,
+            _: &mut (),
+            _: netloop::Packet,
+        ) -> std::io::Result<()> {
+            Ok(())
+        }
+    }
+
+    let (mut event_loop, peers) =
+        (hurried_loop(), [(); 50].map(|()| std::net::UdpSocket::bind(ANY_PORT).unwrap()));
+    let id = event_loop.bind_datagram(ANY_PORT, Mute).unwrap();
+    let mut socket = event_loop.datagram(id).unwrap();
+    for peer in peers.iter().cycle().take(1000) {
+        socket.send_to(b"news", peer.local_addr().unwrap()).unwrap();
+        peer.set_nonblocking(true).unwrap();
+    }
+    socket.close();
+    let (mut received, mut turns) = (0, 0);
+    wait_until("all have come", || {
+        turns += usize::from(event_loop.datagram(id).is_ok());
+        poll_turns(&mut event_loop, 1);
+        received += peers
+            .iter()
+            .flat_map(|peer| std::iter::from_fn(|| peer.recv(&mut [0; 9]).ok()))
+            .count();
+        received == 1000
+    });
+    assert!(turns > 1 && event_loop.datagram(id).is_err());
+}

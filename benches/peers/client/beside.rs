@@ -1,7 +1,7 @@
 //! A quiet client beside busy neighbours, all driven by one thread.
 
 use std::collections::VecDeque;
-use std::io::{Read, Write};
+use std::io::Write;
 use std::net::UdpSocket;
 use std::time::{Duration, Instant};
 
@@ -139,7 +139,7 @@ fn hellos(run: Run<'_>) -> Result<Step<'_>> {
     };
     let is_answered = |place: &mut Option<Link>| {
         let link = place.as_mut().ok_or("no connection")?;
-        let is_answered = unless_blocked(link.stream.read(&mut [0]))? > 0;
+        let is_answered = unless_blocked(std::io::Read::read(&mut link.stream, &mut [0]))? > 0;
         Ok(place.take_if(|_| is_answered).is_some())
     };
     Ok(in_rotation(places.collect(), begin, is_answered))

@@ -214,8 +214,8 @@ impl<S> DatagramSocket<'_, S> {
         DatagramId { owner: self.cx.loop_id(), key: self.key }
     }
 
-    /// Queues a datagram, which is sent at the end of the turn. On Linux, a burst of equal size for
-    /// one peer goes in a single send.
+    /// Queues a datagram, which is sent at the end of the turn; on a busy loop, within a few turns. On
+    /// Linux, a burst of equal size for one peer goes in a single send.
     ///
     /// # Errors
     ///
@@ -252,6 +252,7 @@ impl<S> DatagramSocket<'_, S> {
     pub fn set_peer(&mut self, peer: impl Into<Address>) -> io::Result<()> {
         let peer = peer.into();
         self.cx.flush_datagrams(self.key, self.cx.turn_began(), false);
+        while self.cx.flush_next_step(self.key) {}
         let connected = match self.endpoint().queue.is_empty() {
             true => peer.to_raw().and_then(|raw| self.endpoint().socket.connect(&raw)),
             false => Err(io::Error::new(io::ErrorKind::WouldBlock, "datagrams are still queued")),

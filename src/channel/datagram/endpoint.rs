@@ -143,9 +143,9 @@ impl<S> Endpoint<S> {
                 data.len()
             )));
         }
-        if self.queue.memory() >= EAGER_FLUSH_BYTES.min(limit) && self.awaits == Awaits::Nothing {
+        if self.queue.memory() >= EAGER_FLUSH_BYTES.min(limit) && !self.is_refused() {
             // Whatever stops this is found again, and dealt with, at the turn's end.
-            self.queue.flush(&self.socket);
+            while self.queue.flush(&self.socket) == Progress::Unfinished {}
         }
         while let Err(error) = self.admit(data.len(), account) {
             if !self.queue.make_room_for(to.as_ref()) {
@@ -156,9 +156,24 @@ impl<S> Endpoint<S> {
         Ok(())
     }
 
+    /// Whether it is the kernel that keeps the queue waiting.
+    #[inline]
+    fn is_refused(&self) -> bool {
+        matches!(self.awaits, Awaits::Writable | Awaits::Timer)
+    }
+
+    /// Returns whether the queue was waiting for its turn.
+    pub(super) fn end_wait_for_turn(&mut self) -> bool {
+        let was_waiting = self.awaits == Awaits::Turn;
+        if was_waiting {
+            self.awaits = Awaits::Nothing;
+        }
+        was_waiting
+    }
+
     #[inline]
     fn admit(&self, len: usize, account: &Account) -> io::Result<()> {
-        let (memory, is_behind) = (self.queue.memory(), self.awaits != Awaits::Nothing);
+        let (memory, is_behind) = (self.queue.memory(), self.is_refused());
         // The datagram itself is left out of the cap, so one of any size can be sent.
         let load = Load { memory, longest_write: 0, is_behind };
         load.admit(len, self.options.max_output, account.output_with(&self.charge, memory))
@@ -189,6 +204,10 @@ impl<S> Endpoint<S> {
         }
         self.awaits = match (progress, self.stuck_since) {
             (Progress::Done, _) => return None,
+            (Progress::Unfinished, _) => {
+                self.awaits = Awaits::Turn;
+                return None;
+            }
             (Progress::Blocked, None) => Awaits::Writable,
             _ => Awaits::Timer,
         };

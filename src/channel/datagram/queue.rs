@@ -17,8 +17,8 @@ use crate::sys::local_ip;
 use crate::sys::socket::{self, Socket};
 use crate::wire::{Address, Progress};
 
-/// One socket's share of a flush, after which the others get their turn.
-const SENDS_PER_FLUSH: usize = 1024;
+/// A flush stops after this many sends, so that its caller can look at the time.
+const SENDS_PER_STEP: usize = 8;
 
 struct Queued {
     len: usize,
@@ -190,8 +190,12 @@ impl SendQueue {
 
     pub(super) fn flush(&mut self, socket: &Socket) -> Progress {
         let mut attempt = Attempt::First;
-        for _ in 0..SENDS_PER_FLUSH {
-            let Some(first) = self.datagrams.front() else { break };
+        let mut sends = 0;
+        while let Some(first) = self.datagrams.front() {
+            if sends >= SENDS_PER_STEP && matches!(attempt, Attempt::First) {
+                return Progress::Unfinished;
+            }
+            sends += 1;
             if self.parked.has(first.to.as_ref()) {
                 self.park_first();
                 continue;
@@ -233,12 +237,7 @@ impl SendQueue {
                 }
             }
         }
-        match self.datagrams.front() {
-            None => Progress::Done,
-            // A Unix socket does not poll as writable while any peer has much unread.
-            Some(first) if is_unix(first.to.as_ref()) => Progress::Starved,
-            Some(_) => Progress::Blocked,
-        }
+        Progress::Done
     }
 }
 

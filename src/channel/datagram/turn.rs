@@ -12,7 +12,7 @@ use crate::channel::lift::with_handler;
 use crate::channel::memory::Side;
 use crate::channel::phase::{Awaits, Drain, Phase};
 use crate::error::{Error, describe};
-use crate::event_loop::{Context, Line, Time, Worker};
+use crate::event_loop::{Context, Line, Slice, Time, Worker};
 use crate::pipeline::CloseReason;
 use crate::sys::datagram::{self, BATCH};
 use crate::sys::{Interest, Ready, Trigger};
@@ -21,6 +21,9 @@ use crate::wire::Address;
 
 /// How many datagrams are delivered ahead of `on_drain`: more than a default socket buffer holds.
 const PACKETS_BEFORE_DRAIN: usize = 4096;
+
+/// About how much longer it takes to send a datagram than to receive one.
+const SENDING_TO_RECEIVING: u32 = 3;
 
 /// What an idle socket's queue may keep.
 const KEPT_QUEUE_BYTES: usize = 128 * 1024;
@@ -170,7 +173,45 @@ impl<S> Context<S> {
         }
     }
 
+    /// Sends for a slice. `reopens` says that whatever the queue was waiting for has come.
     pub(super) fn flush_datagrams(&mut self, key: Key, now: Time, reopens: bool) {
+        if self.awaits_turn_to_send(key) && !reopens {
+            return;
+        }
+        self.flush_a_step(key, now, reopens);
+        if !self.awaits_turn_to_send(key) {
+            return;
+        }
+        // Long enough for the replies to what this turn has received.
+        let length = self
+            .slice_length()
+            .max(SENDING_TO_RECEIVING * self.read_clock().since(self.turn_began()));
+        let mut slice = self.begin_own_slice(Slice::new(Worker::Flush, length));
+        while self.flush_next_step(key) && self.awaits_turn_to_send(key) {
+            if self.must_yield(&mut slice) && !self.is_ending() {
+                return self.wait_in(Line::Sockets, move |cx, _| {
+                    if cx.endpoint(key).is_some_and(Endpoint::end_wait_for_turn) {
+                        cx.flush_datagrams(key, cx.turn_began(), false);
+                    }
+                });
+            }
+        }
+    }
+
+    fn awaits_turn_to_send(&mut self, key: Key) -> bool {
+        self.endpoint(key).is_some_and(|endpoint| endpoint.awaits == Awaits::Turn)
+    }
+
+    /// Returns whether there was one.
+    pub(super) fn flush_next_step(&mut self, key: Key) -> bool {
+        let is_due = self.endpoint(key).is_some_and(Endpoint::end_wait_for_turn);
+        if is_due {
+            self.flush_a_step(key, self.turn_began(), false);
+        }
+        is_due
+    }
+
+    fn flush_a_step(&mut self, key: Key, now: Time, reopens: bool) {
         let flush = |endpoint: &mut Endpoint<S>| {
             if reopens {
                 endpoint.awaits = Awaits::Nothing;

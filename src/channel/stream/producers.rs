@@ -50,7 +50,7 @@ impl Burst {
         self.step == step as u16 && usize::from(self.kib) >= (high_mark / 1024).min(u16::MAX.into())
     }
 
-    /// For a move. Returns whether the new loop must tell the producer to go on.
+    /// Returns whether its producer was stopped, and so must now be told to go on.
     pub(super) fn take_stop(&self) -> bool {
         self.is_stopped.take()
     }

@@ -8,7 +8,7 @@ use crate::channel::phase::Awaits;
 use crate::event_loop::{Context, Line};
 use crate::table::Key;
 
-/// The replies of a long batch are sent after this many slices. A send after each would cost a tenth.
+/// The replies of a long batch are sent after this many slices. A send after each would slow it.
 const SLICES_PER_SEND: u8 = 16;
 
 /// More than any socket's buffer holds.
