@@ -78,7 +78,8 @@ impl<T> TimerStore<T> {
         Rank { deadline: deadline.max(self.round.deadline), serial: self.next_serial }
     }
 
-    #[inline]
+    // A call would copy the closure twice, which adds a tenth to setting a timer.
+    #[inline(always)]
     pub(super) fn insert(&mut self, deadline: Time, value: T) -> Key {
         let rank = self.next_rank(deadline);
         let filed = self.file(self.timers.next_key(), rank);
