@@ -48,7 +48,7 @@ struct Rig {
 
 impl Rig {
     fn bind(address: impl Into<Address>, options: DatagramOptions, reaction: Reaction) -> Rig {
-        let (mut event_loop, log) = (EventLoop::new(()).unwrap(), Log::default());
+        let (mut event_loop, log) = (unsliced_loop(()), Log::default());
         let id = event_loop.bind_datagram_with(address, &options, Recorder(log.clone(), reaction));
         Rig { id: id.unwrap(), event_loop, log }
     }
@@ -337,7 +337,7 @@ fn on_open_comes_once_and_first_with_or_without_a_packet() {
     }
 
     for expected in [&[Open][..], &[Open, message("early")]] {
-        let (mut event_loop, log) = (EventLoop::new(()).unwrap(), Log::default());
+        let (mut event_loop, log) = (unsliced_loop(()), Log::default());
         let (ours, peer) = (udp_socket(), udp_socket());
         ours.connect(peer.local_addr().unwrap()).unwrap();
         if expected.len() > 1 {
@@ -402,7 +402,7 @@ fn close_reason(event_loop: &mut EventLoop<Ending>) -> CloseReason {
 #[test]
 fn a_detach_in_mid_batch_loses_no_datagram() {
     let (mut event_loop, (ours, theirs)) =
-        (EventLoop::new(Ending::default()).unwrap(), UnixDatagram::pair().unwrap());
+        (unsliced_loop(Ending::default()), UnixDatagram::pair().unwrap());
     (0..5).for_each(|_| _ = theirs.send(b"x").unwrap());
     event_loop.register_datagram(ours, Detaches).unwrap();
     let CloseReason::Detached { socket, .. } = close_reason(&mut event_loop) else {
@@ -415,7 +415,7 @@ fn a_detach_in_mid_batch_loses_no_datagram() {
 
 #[test]
 fn a_datagram_lost_after_a_close_is_the_reason_of_the_close() {
-    let mut event_loop = EventLoop::new(Ending::default()).unwrap();
+    let mut event_loop = unsliced_loop(Ending::default());
     let id = event_loop.register_datagram(UnixDatagram::unbound().unwrap(), Detaches).unwrap();
     let mut socket = event_loop.datagram(id).unwrap();
     socket.send_to(b"x", std::path::Path::new("no such socket")).unwrap();
@@ -427,7 +427,7 @@ fn a_datagram_lost_after_a_close_is_the_reason_of_the_close() {
 #[test]
 fn a_peer_that_never_reads_cannot_hold_a_closing_socket() {
     let (mut event_loop, (ours, _theirs)) =
-        (EventLoop::new(Ending::default()).unwrap(), UnixDatagram::pair().unwrap());
+        (unsliced_loop(Ending::default()), UnixDatagram::pair().unwrap());
     let id = event_loop.register_datagram(ours, Detaches).unwrap();
     let mut socket = event_loop.datagram(id).unwrap();
     while socket.send(&[0; 1000]).is_ok() {}
@@ -437,7 +437,7 @@ fn a_peer_that_never_reads_cannot_hold_a_closing_socket() {
 
 #[test]
 fn a_socket_opened_during_a_shutdown_is_told_to_drain() {
-    let mut event_loop = EventLoop::new(Ending::default()).unwrap();
+    let mut event_loop = unsliced_loop(Ending::default());
     event_loop.execute(|cx, _| _ = cx.bind_datagram(ANY_PORT, Detaches).unwrap()).unwrap();
     _ = event_loop.loop_handle().shutdown_gracefully(ms(0), PATIENCE);
     let report = event_loop.run().unwrap();

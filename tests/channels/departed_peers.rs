@@ -28,7 +28,7 @@ fn last_words(text: &str) -> Vec<Seen> {
 #[test]
 fn a_server_that_has_left_before_the_connect_is_seen_to_end() {
     for text in ["go away", ""] {
-        let (path, mut event_loop) = (TempPath::new(), EventLoop::new(()).unwrap());
+        let (path, mut event_loop) = (TempPath::new(), unsliced_loop(()));
         let (unix, tcp) =
             (UnixListener::bind(&path.0).unwrap(), TcpListener::bind(ANY_PORT).unwrap());
         let log = Log::default();
@@ -49,8 +49,7 @@ fn a_socket_whose_peer_has_left_is_registered_with_any_options() {
         let ((ours, mut theirs), log) = (unix_pair(), Log::default());
         theirs.write_all(text.as_bytes()).unwrap();
         drop(theirs);
-        let (mut event_loop, options) =
-            (EventLoop::new(()).unwrap(), defaults().send_buffer(20_000));
+        let (mut event_loop, options) = (unsliced_loop(()), defaults().send_buffer(20_000));
         event_loop.register_with(ours, &options, Raw, log.probe(polite)).unwrap();
         assert_eq!(run_until_closed(&mut event_loop, &log), last_words(text));
     }
@@ -58,7 +57,7 @@ fn a_socket_whose_peer_has_left_is_registered_with_any_options() {
 
 #[test]
 fn a_client_that_has_left_before_the_accept_is_heard() {
-    let (path, mut event_loop) = (TempPath::new(), EventLoop::new(()).unwrap());
+    let (path, mut event_loop) = (TempPath::new(), unsliced_loop(()));
     let server = Server::new(event_loop.loop_handle()).options(defaults().send_buffer(20_000));
     let log = Log::default();
     let shared = log.clone();
@@ -71,7 +70,7 @@ fn a_client_that_has_left_before_the_accept_is_heard() {
 #[cfg(target_os = "linux")]
 #[test]
 fn a_client_that_has_reset_before_the_accept_is_heard() {
-    let (log, mut event_loop) = (Log::default(), EventLoop::new(()).unwrap());
+    let (log, mut event_loop) = (Log::default(), unsliced_loop(()));
     let (server, shared) = (Server::new(event_loop.loop_handle()), log.clone());
     let listener = server.bind(ANY_PORT, move |_| (Raw, shared.probe(polite))).wait().unwrap();
     let mut client = connect(address_of(&listener));
@@ -83,7 +82,7 @@ fn a_client_that_has_reset_before_the_accept_is_heard() {
 #[test]
 fn ending_the_output_to_a_unix_peer_that_has_left_costs_none_of_its_reply() {
     let ((ours, mut theirs), log, mut event_loop) =
-        (unix_pair(), Log::default(), EventLoop::new(()).unwrap());
+        (unix_pair(), Log::default(), unsliced_loop(()));
     let id = event_loop.register(ours, Raw, log.probe(polite)).unwrap();
     poll_turns(&mut event_loop, 2);
     theirs.write_all(b"reply").unwrap();
@@ -106,7 +105,7 @@ fn ending_the_output_to_a_unix_peer_that_has_left_costs_none_of_its_reply() {
 
 #[test]
 fn a_swamped_unix_server_keeps_its_file_and_its_callers_wait() {
-    let (path, mut event_loop) = (TempPath::new(), EventLoop::new(()).unwrap());
+    let (path, mut event_loop) = (TempPath::new(), unsliced_loop(()));
     let (address, open) = (SockAddr::unix(&path.0).unwrap(), || {
         Socket::new(Domain::UNIX, Type::STREAM, None).unwrap()
     });
@@ -150,7 +149,7 @@ fn a_connect_that_fast_open_defers_is_open_at_once() {
         Ok(())
     });
     let (listener, log, mut event_loop) =
-        (TcpListener::bind(ANY_PORT).unwrap(), Log::default(), EventLoop::new(()).unwrap());
+        (TcpListener::bind(ANY_PORT).unwrap(), Log::default(), unsliced_loop(()));
     let id = event_loop
         .connect_with(listener.local_addr().unwrap(), &options, Raw, log.probe(polite))
         .unwrap();

@@ -27,7 +27,7 @@ impl DatagramHandler for Mirror {
 
 /// Returns its port too.
 fn mirror(address: &str, options: DatagramOptions) -> (EventLoop, DatagramId, u16) {
-    let mut event_loop = EventLoop::new(()).unwrap();
+    let mut event_loop = unsliced_loop(());
     let id = event_loop.bind_datagram_with(address, &options, Mirror).unwrap();
     let port =
         event_loop.datagram(id).unwrap().local_address().unwrap().socket_addr().unwrap().port();
@@ -79,8 +79,7 @@ fn the_longest_udp_datagram_is_sent_on_default_settings() {
 
 #[test]
 fn a_long_datagram_is_sent_on_an_adopted_unix_socket() {
-    let ((ours, theirs), mut event_loop) =
-        (UnixDatagram::pair().unwrap(), EventLoop::new(()).unwrap());
+    let ((ours, theirs), mut event_loop) = (UnixDatagram::pair().unwrap(), unsliced_loop(()));
     SockRef::from(&theirs).set_recv_buffer_size(100_000).and(theirs.set_nonblocking(true)).unwrap();
     let id = event_loop.register_datagram(ours, Mirror).unwrap();
     event_loop.datagram(id).unwrap().send(&[0; 7000]).unwrap();
@@ -96,8 +95,7 @@ fn a_connected_socket_can_still_name_its_peer() {
         event_loop.datagram(id).unwrap().set_peer(client.local_addr().unwrap()).unwrap();
         assert_eq!(ask(&mut event_loop, &client, (local, port), 4).0, 4);
     }
-    let (adopted, mut event_loop) =
-        (UdpSocket::bind(ANY_PORT).unwrap(), EventLoop::new(()).unwrap());
+    let (adopted, mut event_loop) = (UdpSocket::bind(ANY_PORT).unwrap(), unsliced_loop(()));
     let port =
         adopted.connect(client.local_addr().unwrap()).and(adopted.local_addr()).unwrap().port();
     event_loop.register_datagram(adopted, Mirror).unwrap();

@@ -26,7 +26,7 @@ fn speak(peers: &[UnixStream]) {
 
 #[test]
 fn an_upgrade_still_waits_for_the_end() {
-    let (mut event_loop, (ours, mut theirs)) = (EventLoop::new(()).unwrap(), unix_pair());
+    let (mut event_loop, (ours, mut theirs)) = (unsliced_loop(()), unix_pair());
     let probe = Log::default().probe(|ch, seen| {
         if let Message(_) = seen {
             ch.channel_handle().write(*b"101")?;
@@ -46,7 +46,7 @@ fn an_upgrade_still_waits_for_the_end() {
 #[cfg(any(target_os = "linux", target_os = "netbsd"))]
 #[test]
 fn a_pause_that_ends_in_its_turn_costs_no_input_before_a_reset() {
-    let (mut event_loop, (ours, mut theirs)) = (EventLoop::new(()).unwrap(), tcp_pair());
+    let (mut event_loop, (ours, mut theirs)) = (unsliced_loop(()), tcp_pair());
     let log = Log::default();
     let id = event_loop.register(ours, Raw, log.probe(passive)).unwrap();
     let crowd = open_crowd(&mut event_loop);

@@ -209,7 +209,7 @@ fn many_destructors_that_panic_together_do_not_abort_the_process() {
     ];
     in_own_process(|| {
         for way in ways {
-            let mut event_loop = netloop::EventLoop::new(()).unwrap();
+            let mut event_loop = unsliced_loop(());
             let ((ours, _peer), log) = (tcp_pair(), Log::default());
             let id = event_loop.register(ours, netloop::codec::Raw, log.probe(passive)).unwrap();
             way(&mut event_loop.channel(id).unwrap());

@@ -3,7 +3,7 @@
 use std::io::{ErrorKind, Write};
 
 use netloop::codec::Raw;
-use netloop::{EventLoop, TestLoop, Timeout};
+use netloop::{TestLoop, Timeout};
 
 use crate::probe::*;
 
@@ -139,7 +139,7 @@ fn timeouts_can_be_turned_on_and_off_on_a_live_channel() {
 #[test]
 fn a_timeout_that_comes_due_in_a_slow_turn_looks_for_input_first() {
     for options in [defaults().read_timeout(ms(300)), defaults().idle_timeout(ms(300))] {
-        let (mut event_loop, (ours, mut theirs)) = (EventLoop::new(()).unwrap(), tcp_pair());
+        let (mut event_loop, (ours, mut theirs)) = (unsliced_loop(()), tcp_pair());
         let log = Log::default();
         event_loop.register_with(ours, &options, Raw, log.probe(passive)).unwrap();
         let (slow, mut trigger) = unix_pair();

@@ -96,6 +96,10 @@ pub fn unsliced<S>() -> netloop::LoopOptions<S> {
     netloop::LoopOptions::new().time_slice(Duration::from_secs(1))
 }
 
+pub fn unsliced_loop<S>(state: S) -> EventLoop<S> {
+    EventLoop::with_options(state, unsliced()).unwrap()
+}
+
 pub fn poll_turns<S>(event_loop: &mut EventLoop<S>, count: usize) {
     for _ in 0..count {
         turn(event_loop, Duration::ZERO);

@@ -34,7 +34,7 @@ fn reported(event_loop: &mut EventLoop<Seen>) -> Seen {
 }
 
 fn watched(trigger: Trigger) -> (EventLoop<Seen>, WatchId<UnixStream>, UnixStream) {
-    let (mut event_loop, (ours, mut theirs)) = (EventLoop::new(Seen::new()).unwrap(), pair());
+    let (mut event_loop, (ours, mut theirs)) = (unsliced_loop(Seen::new()), pair());
     let id = event_loop.watch(ours, Interest::READ, trigger, record).unwrap();
     assert_eq!(reported(&mut event_loop), []);
     theirs.write_all(b"x").unwrap();
@@ -103,7 +103,7 @@ fn a_dead_descriptor_with_no_interest_does_not_spin() {
 
 #[test]
 fn a_regular_file_or_a_second_watch_is_refused_and_handed_back() {
-    let mut event_loop = EventLoop::new(Seen::new()).unwrap();
+    let mut event_loop = unsliced_loop(Seen::new());
     let file = File::open(std::env::current_exe().unwrap()).unwrap();
     let refused = event_loop.watch(file, Interest::READ, Trigger::Level, record).unwrap_err();
     assert!(refused.to_string().contains("regular file"), "{refused}");
@@ -135,7 +135,7 @@ fn a_descriptor_that_takes_over_a_number_gets_none_of_the_old_events() {
             ids: Vec<WatchId<UnixStream>>,
             newcomers: Vec<UnixStream>,
         }
-        let mut event_loop = EventLoop::new(State::default()).unwrap();
+        let mut event_loop = unsliced_loop(State::default());
         let mut peers = Vec::new();
         for index in 0..2 {
             let (ours, mut theirs) = pair();
@@ -164,7 +164,7 @@ fn a_descriptor_that_takes_over_a_number_gets_none_of_the_old_events() {
 
 #[test]
 fn a_closed_pipe_is_quiet_even_while_a_duplicate_lives() {
-    let mut event_loop = EventLoop::new(Seen::new()).unwrap();
+    let mut event_loop = unsliced_loop(Seen::new());
     let (reader, mut writer) = io::pipe().unwrap();
     let _duplicate = reader.try_clone().unwrap();
     event_loop.watch(reader, Interest::READ, Trigger::Level, |_, _, _, _| Ok(Next::Close)).unwrap();
@@ -182,7 +182,7 @@ fn closing_either_end_of_a_full_pipe_tells_the_other() {
         let filled: usize = std::iter::from_fn(|| writer.write(&[0; 4096]).ok()).sum();
         (reader, writer, filled)
     };
-    let mut event_loop = EventLoop::new((0, None)).unwrap();
+    let mut event_loop = unsliced_loop((0, None));
     let (reader, writer, filled) = full_pipe();
     let read = |mut reader: &io::PipeReader, _, _: &mut _, state: &mut (usize, _)| {
         let count = reader.read(&mut [0; 4096])?;
@@ -213,7 +213,7 @@ fn a_terminals_last_output_is_not_cut_off() {
     in_own_process(|| {
         let terminal = nix::pty::openpty(None, None).unwrap();
         File::from(terminal.slave).write_all(&[b'a'; 3000]).unwrap();
-        let mut event_loop = EventLoop::new((0, false)).unwrap();
+        let mut event_loop = unsliced_loop((0, false));
         let read = |mut master: &File, _, _: &mut _, (total, ended): &mut (usize, bool)| {
             let count = master.read(&mut [0; 100]).unwrap_or(0);
             (*total, *ended) = (*total + count, count == 0);
@@ -234,7 +234,7 @@ fn more_ready_descriptors_than_the_array_holds_are_all_served() {
         setrlimit(Resource::RLIMIT_NOFILE, hard.min(4096), hard).unwrap();
         // Under a hard limit of 1,024 the array cannot overflow; the rest still holds.
         let count = (ReadyKeys::CAPACITY + 300).min(hard as usize - 64) / 2 * 2;
-        let mut event_loop = EventLoop::new(vec![0; count]).unwrap();
+        let mut event_loop = unsliced_loop(vec![0; count]);
         let sockets = (0..count / 2).flat_map(|_| <[_; 2]>::from(pair()));
         let watch = |(index, socket)| {
             let tally = move |_: &_, _, _: &mut _, calls: &mut Vec<u32>| {
@@ -275,7 +275,7 @@ fn an_outer_poller_notices_descriptors_tasks_and_timers() {
             poll_turns(event_loop, 1);
         }
     };
-    let (mut event_loop, (ours, mut theirs)) = (EventLoop::new(Vec::new()).unwrap(), pair());
+    let (mut event_loop, (ours, mut theirs)) = (unsliced_loop(Vec::new()), pair());
     let on_ready = |_: &_, _, _: &mut _, log: &mut Vec<&str>| {
         log.push("descriptor");
         Ok(Next::Close)

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::task::Waker;
 
 use netloop::{
-    EventLoop, Interest, LoopOptions, Next, ReadyKeys, Select, SelectStrategy, Selector, Server,
+    Interest, LoopOptions, Next, ReadyKeys, Select, SelectStrategy, Selector, Server,
     SystemSelector, Trigger, Wait,
 };
 
@@ -85,7 +85,7 @@ fn traffic_timers_and_wake_ups_survive_a_rebuild() {
 
 #[test]
 fn a_fired_one_shot_stays_disarmed_across_a_rebuild() {
-    let (mut event_loop, (ours, mut theirs)) = (EventLoop::new(0).unwrap(), pair());
+    let (mut event_loop, (ours, mut theirs)) = (unsliced_loop(0), pair());
     let count = |_: &_, _, _: &mut _, calls: &mut u32| {
         *calls += 1;
         Ok(Next::Keep)

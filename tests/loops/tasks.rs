@@ -113,7 +113,7 @@ fn a_lazy_task_waits_for_the_next_turn_unless_the_queue_fills() {
 
 #[test]
 fn tail_tasks_run_once_after_the_others() {
-    let mut event_loop = EventLoop::new(Vec::new()).unwrap();
+    let mut event_loop = unsliced_loop(Vec::new());
     event_loop.execute_tail(|_, log| log.push("local tail")).unwrap();
     event_loop.loop_handle().execute_tail(|_, log| log.push("remote tail")).unwrap();
     event_loop.execute(|_, log| log.push("local")).unwrap();
@@ -252,7 +252,7 @@ fn bad_options_are_named() {
 
 #[test]
 fn the_default_queue_grows_to_its_limit_and_a_shutdown_runs_it_all_in_order() {
-    let mut event_loop = EventLoop::new(Vec::new()).unwrap();
+    let mut event_loop = unsliced_loop(Vec::new());
     let handle = event_loop.loop_handle().clone();
     let offer = |&number: &usize| handle.try_execute(move |_, ran| ran.push(number)).is_ok();
     let accepted = (0..).take_while(offer).count();

@@ -13,7 +13,7 @@ const HOUR: Duration = Duration::from_secs(3600);
 
 #[test]
 fn a_timer_is_never_early() {
-    let mut event_loop = EventLoop::new(Vec::new()).unwrap();
+    let mut event_loop = unsliced_loop(Vec::new());
     let mut random = fastrand::Rng::with_seed(1);
     for _ in 0..500 {
         let (delay, set) = (Duration::from_nanos(random.u64(0..20_000_000)), Instant::now());
@@ -25,7 +25,7 @@ fn a_timer_is_never_early() {
 
 #[test]
 fn equal_deadlines_fire_in_the_order_of_setting() {
-    let mut event_loop = EventLoop::new(Vec::new()).unwrap();
+    let mut event_loop = unsliced_loop(Vec::new());
     let deadline = Instant::now() + ms(2);
     (0..500)
         .for_each(|number| _ = event_loop.schedule_at(deadline, move |_, log| log.push(number)));
@@ -35,7 +35,7 @@ fn equal_deadlines_fire_in_the_order_of_setting() {
 
 #[test]
 fn a_zero_period_is_an_error() {
-    let mut event_loop = EventLoop::new(()).unwrap();
+    let mut event_loop = unsliced_loop(());
     assert!(event_loop.schedule_fixed_rate(Duration::ZERO, |_, _| ()).is_err());
     assert!(event_loop.schedule_fixed_delay(Duration::ZERO, |_, _| ()).is_err());
     assert!(event_loop.loop_handle().schedule_fixed_rate(Duration::ZERO, |_, _| ()).is_err());
@@ -51,7 +51,7 @@ fn a_fixed_rate_keeps_its_grid_and_skips_missed_runs() {
     test.advance(ms(35));
     assert_eq!(*test.state(), [ms(10), ms(20), ms(30)]);
 
-    let mut event_loop = EventLoop::new(0).unwrap();
+    let mut event_loop = unsliced_loop(0);
     let set = Instant::now();
     event_loop.schedule_fixed_rate(ms(20), |_, runs| *runs += 1).unwrap();
     thread::sleep(ms(210));
@@ -66,7 +66,7 @@ fn a_fixed_rate_keeps_its_grid_and_skips_missed_runs() {
 
 #[test]
 fn a_fixed_delay_counts_from_the_end_of_the_run() {
-    let mut event_loop = EventLoop::new(Vec::new()).unwrap();
+    let mut event_loop = unsliced_loop(Vec::new());
     let run = |_: &mut _, runs: &mut Vec<Instant>| {
         runs.push(Instant::now());
         thread::sleep(ms(7));
@@ -78,7 +78,7 @@ fn a_fixed_delay_counts_from_the_end_of_the_run() {
 
 #[test]
 fn extreme_delays_neither_overflow_nor_spin() {
-    let mut event_loop = EventLoop::new(Vec::new()).unwrap();
+    let mut event_loop = unsliced_loop(Vec::new());
     for delay in
         [ms(1 << 31), 100 * 365 * 24 * HOUR, Duration::MAX, Duration::from_nanos(1), ms(10)]
     {
@@ -101,7 +101,7 @@ fn signals_that_interrupt_the_wait_do_not_move_a_timer() {
         let mut event_loop =
             EventLoop::with_options(None, LoopOptions::new().rebuild_threshold(3)).unwrap();
         // Another loop watches it, so that here it only interrupts.
-        let mut other = EventLoop::new(()).unwrap();
+        let mut other = unsliced_loop(());
         other.watch_signal(Signal::User1, |_, _| ()).unwrap();
         let (start, this_thread, done) =
             (Instant::now(), nix::sys::pthread::pthread_self(), AtomicBool::new(false));
@@ -206,7 +206,7 @@ fn resets_from_another_thread_merge_and_the_last_one_holds() {
 
 #[test]
 fn timers_that_outlive_a_burst_keep_their_ids_and_their_order() {
-    let mut event_loop = EventLoop::new(Vec::new()).unwrap();
+    let mut event_loop = unsliced_loop(Vec::new());
     let burst = |event_loop: &mut EventLoop<Vec<u64>>| -> Vec<_> {
         (0..5000).map(|n| event_loop.schedule(PATIENCE, move |_, fired| fired.push(n))).collect()
     };
