@@ -233,6 +233,15 @@ fn ready_keys_that_never_wait_leave_tasks_and_floods_their_share() {
 }
 
 #[test]
+fn a_lane_that_never_spends_its_slice_starves_none_that_does() {
+    let mut rig = Rig::new();
+    let _rival = rig.add_rival();
+    rig.0.execute(task_flood).unwrap();
+    (0..200).for_each(|_| _ = rig.0.schedule(Duration::ZERO, |cx, log| work(cx, log, "timer", 5)));
+    assert_eq!(time_of(&rig.turns(250), "timer"), 1000);
+}
+
+#[test]
 fn a_flood_in_one_lane_holds_up_neither_sockets_nor_other_lanes() {
     let fills: [fn(&mut Context<Log>, ChannelId); 4] = [
         |cx, _| cx.execute(|cx, log| work(cx, log, "flood", 5)).unwrap(),

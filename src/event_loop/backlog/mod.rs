@@ -193,11 +193,12 @@ impl<S> Context<S> {
         let TurnRecord { has_other_io, newcomers_time, grant, .. } = backlog.turn;
         let has_newcomers = backlog.len(Line::Newcomers) > 0;
         if self.tasks.is_behind() && (has_other_io || has_newcomers || !newcomers_time.is_zero()) {
-            backlog.tasks_share.record(
-                tasks_part,
-                times.task_time(),
-                matches!(grant, Grant::Tasks(_)).then_some(slice),
-            );
+            let (share, task_time) = (&mut backlog.tasks_share, times.task_time());
+            match grant {
+                Grant::Tasks(_) => share.record(tasks_part, task_time, Some(slice)),
+                // Lanes that never wait must not run up a debt for those that do, and are their rivals too.
+                _ => share.record(tasks_part + task_time, Duration::ZERO, None),
+            }
         } else {
             backlog.tasks_share.clear();
         }
