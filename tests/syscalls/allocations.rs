@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use netloop::codec::{Lines, Raw};
 use netloop::{Channel, ChannelOptions, EventLoop, Handler, Server};
 
-use crate::common::{Echo, PATIENCE, address_of, connect, in_own_process, ms};
+use crate::common::{Echo, PATIENCE, address_of, connect, in_own_process, ms, unsliced_loop};
 
 thread_local! {
     static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
@@ -98,7 +98,7 @@ fn the_allocator_counts() {
 
 #[test]
 fn a_warm_read_decode_timer_reset_and_reply_allocate_nothing() {
-    let mut event_loop = EventLoop::new(()).unwrap();
+    let mut event_loop = unsliced_loop(());
     let options = ChannelOptions::new().idle_timeout(10 * PATIENCE).read_timeout(10 * PATIENCE);
     let client = nonblocking_client(listen(&event_loop, options, || (Lines::default(), Session)));
     assert_eq!(allocations_once_warm(|| echo(&mut event_loop, &client, b"one\ntwo\nthree\n")), 0);
@@ -106,7 +106,7 @@ fn a_warm_read_decode_timer_reset_and_reply_allocate_nothing() {
 
 #[test]
 fn a_warm_frame_that_comes_in_pieces_allocates_nothing() {
-    let mut event_loop = EventLoop::new(()).unwrap();
+    let mut event_loop = unsliced_loop(());
     let mut client = nonblocking_client(listen(&event_loop, ChannelOptions::new(), || {
         (Lines::default(), Session)
     }));
@@ -125,7 +125,7 @@ fn a_warm_frame_that_comes_in_pieces_allocates_nothing() {
 
 #[test]
 fn a_small_task_allocates_nothing() {
-    let mut event_loop = EventLoop::new(0).unwrap();
+    let mut event_loop = unsliced_loop(0);
     let (handle, words) = (event_loop.loop_handle().clone(), [1_u64; 4]);
     let task = move |_: &mut _, sum: &mut u64| *sum += words.iter().sum::<u64>();
     let local = allocations_once_warm(|| {
@@ -149,7 +149,7 @@ fn a_small_task_allocates_nothing() {
 
 #[test]
 fn larger_tasks_share_allocations_however_they_cross_threads() {
-    let mut event_loop = EventLoop::new(0).unwrap();
+    let mut event_loop = unsliced_loop(0);
     let (handle, words) = (event_loop.loop_handle().clone(), [1_u64; 25]);
     let task = move |_: &mut _, sum: &mut u64| *sum += words.iter().sum::<u64>();
     let mut count = |send: &dyn Fn()| {
@@ -170,7 +170,7 @@ fn larger_tasks_share_allocations_however_they_cross_threads() {
 #[test]
 fn an_idle_loop_holds_under_a_mebibyte_even_after_heavy_traffic() {
     let (message, before) = (vec![7; 8 << 20], LIVE_BYTES.get());
-    let mut event_loop = EventLoop::new(()).unwrap();
+    let mut event_loop = unsliced_loop(());
     let client = nonblocking_client(listen(&event_loop, ChannelOptions::new(), || (Raw, Echo)));
     echo(&mut event_loop, &client, b"light");
     assert!(LIVE_BYTES.get() - before < 1 << 20, "{} bytes", LIVE_BYTES.get() - before);
@@ -189,7 +189,7 @@ fn an_idle_connection_holds_at_most_256_bytes() {
     // Both ends of them all must fit in 1,024 descriptors.
     const CONNECTIONS: usize = 480;
     in_own_process(|| {
-        let mut event_loop = EventLoop::new(()).unwrap();
+        let mut event_loop = unsliced_loop(());
         let address = listen(&event_loop, ChannelOptions::new(), || (Raw, Echo));
         let mut clients = Vec::with_capacity(CONNECTIONS + 1);
         let mut open = |count| {

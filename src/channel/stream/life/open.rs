@@ -177,8 +177,11 @@ fn adopt(socket: &Socket, options: &ChannelOptions) -> io::Result<(Family, Addre
     if socket.r#type()? != Type::STREAM {
         return Err(invalid("it is not a stream socket"));
     }
-    // After a reset, some systems forget a TCP socket's own address too.
-    let family = Family::of_adopted(socket).unwrap_or(Family::LikeTcp);
+    let family = match Family::of_adopted(socket) {
+        // After a reset, some systems forget a TCP socket's own address too.
+        Err(error) if error.kind() == io::ErrorKind::InvalidInput => Family::LikeTcp,
+        family => family?,
+    };
     let peer = match socket.peer_addr() {
         Ok(peer) => Address::from_raw(&peer),
         Err(_) if socket::has_had_peer(socket) => Address::Unnamed,
