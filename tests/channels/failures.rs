@@ -16,7 +16,10 @@ fn a_failure_after_half_a_reply_is_a_reset_that_comes_after_that_half() {
             _ => Ok(()),
         });
         live.handle.notify(0_u32).unwrap();
-        assert!(read_to_reset(peer) == pattern(8 * MIB));
+        let received = read_to_reset(peer);
+        assert!(pattern(8 * MIB).starts_with(&received));
+        // Only where the kernel says what it still holds can the reset wait for that.
+        assert!(received.len() == 8 * MIB || !cfg!(send_queue_size));
     }
 }
 
