@@ -18,6 +18,9 @@ const CAPABILITIES: &[(&str, &[&str])] = &[
     // FreeBSD's `recvmmsg` is a loop in its C library, and saves no call.
     ("mmsg", &[LINUX, NETBSD]),
     ("udp_gso", &[LINUX]),
+    ("udp_gro", &[LINUX]),
+    // It has `IP_RECVTOS`, takes `IP_TOS` with a datagram, and can forbid IPv4 fragments.
+    ("ipv4_marks", &[LINUX, APPLE, FREEBSD]),
     ("splice", &[LINUX]),
     ("sendfile", &[LINUX, APPLE, FREEBSD, DRAGONFLY]),
     ("balanced_reuseport", &[LINUX, FREEBSD, DRAGONFLY]),

@@ -1,13 +1,14 @@
 //! netloop's own causes of failure, and context for the operating system's.
 
+use std::any::Any;
+use std::sync::Arc;
 use std::{error, fmt, io};
 
 /// A cause of failure that is netloop's own.
 ///
 /// Every failure is an [`io::Error`], alone or in a [`Rejected`](crate::Rejected); [`Error::of`] finds
 /// this inside one. A timeout has only its [`kind`](io::Error::kind). A failed system call is
-/// described by operation and address; it keeps its kind, and the OS's code is in its
-/// [`source`](error::Error::source).
+/// described by operation and address; it keeps its kind, and [`Error::os_code`] gives the OS's code.
 ///
 /// ```
 /// use netloop::{Error, EventLoopGroup};
@@ -65,12 +66,22 @@ pub enum Error {
 impl Error {
     /// Returns the netloop cause of `error`, if it has one.
     pub fn of(error: &io::Error) -> Option<&Error> {
-        let inner = error.get_ref()?;
-        match inner.downcast_ref::<Described>() {
-            Some(described) => Error::of(&described.source),
-            None => inner.downcast_ref(),
-        }
+        root_cause(error).get_ref()?.downcast_ref()
     }
+
+    /// Returns the OS's code for `error`, such as `ECONNREFUSED`. Unlike
+    /// [`raw_os_error`](io::Error::raw_os_error), it sees through netloop's descriptions.
+    pub fn os_code(error: &io::Error) -> Option<i32> {
+        root_cause(error).raw_os_error()
+    }
+}
+
+fn description(error: &io::Error) -> Option<&Described> {
+    error.get_ref()?.downcast_ref()
+}
+
+fn root_cause(error: &io::Error) -> &io::Error {
+    description(error).map_or(error, |described| root_cause(&described.source))
 }
 
 impl fmt::Display for Error {
@@ -155,6 +166,8 @@ impl<T> error::Error for Rejected<T> {}
 #[derive(Debug)]
 struct Described {
     operation: String,
+    /// What the operation was about, as a value.
+    subject: Option<Arc<dyn Any + Send + Sync>>,
     source: io::Error,
 }
 
@@ -173,7 +186,23 @@ impl error::Error for Described {
 /// Puts the name of the operation before `source`, keeping its kind.
 #[cold]
 pub(crate) fn describe(operation: impl fmt::Display, source: io::Error) -> io::Error {
-    io::Error::new(source.kind(), Described { operation: operation.to_string(), source })
+    let operation = operation.to_string();
+    io::Error::new(source.kind(), Described { operation, subject: None, source })
+}
+
+/// Like [`describe`], with a value that [`subject_of`] finds again.
+#[cold]
+pub(crate) fn describe_about(
+    subject: impl Any + Send + Sync,
+    operation: impl fmt::Display,
+    source: io::Error,
+) -> io::Error {
+    let (operation, subject) = (operation.to_string(), Some(Arc::new(subject) as _));
+    io::Error::new(source.kind(), Described { operation, subject, source })
+}
+
+pub(crate) fn subject_of<T: Any>(error: &io::Error) -> Option<&T> {
+    description(error)?.subject.as_ref()?.downcast_ref()
 }
 
 pub(crate) trait Describe<T> {
@@ -195,8 +224,13 @@ pub(crate) fn invalid(cause: impl fmt::Display) -> io::Error {
 
 /// A second error that says the same, for a failure that two parties must hear of.
 pub(crate) fn duplicate(error: &io::Error) -> io::Error {
-    match Error::of(error) {
-        Some(cause) => cause.clone().into(),
-        None => io::Error::new(error.kind(), error.to_string()),
+    if let Some(Described { operation, subject, source }) = description(error) {
+        let (operation, subject, source) = (operation.clone(), subject.clone(), duplicate(source));
+        return io::Error::new(error.kind(), Described { operation, subject, source });
+    }
+    match (Error::of(error), error.raw_os_error()) {
+        (Some(cause), _) => cause.clone().into(),
+        (None, Some(code)) => io::Error::from_raw_os_error(code),
+        (None, None) => io::Error::new(error.kind(), error.to_string()),
     }
 }

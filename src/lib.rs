@@ -57,16 +57,19 @@ mod testing;
 mod unwind;
 mod wire;
 
-pub use bootstrap::{Client, Fixed, Listener, Placement, Rebalanced, Server, Workers};
+pub use bootstrap::{
+    Client, Fixed, Listener, Placement, Rebalanced, Server, Workers, inherited_fds, pass_fds,
+};
 pub use bytes::Bytes;
 pub use channel::{
     Channel, ChannelHandle, ChannelId, ChannelOptions, DatagramHandler, DatagramId,
-    DatagramOptions, DatagramPeer, DatagramSocket, Handler, Packet,
+    DatagramOptions, DatagramPeer, DatagramSocket, Handler, Packet, RateLimit, Reply,
 };
 pub use error::{Error, Rejected};
 pub use event_loop::{
-    Context, EventLoop, LoopHandle, LoopOptions, Next, Phase, Scheduled, Select, SelectStrategy,
-    ShutdownReport, SignalWatch, Snapshot, Status, Task, TaskQueue, TimerId, WatchId, WhenFull,
+    Context, EventLoop, Failures, LoopHandle, LoopOptions, Next, Phase, RawWatch, Scheduled,
+    Select, SelectStrategy, ShutdownReport, SignalWatch, Snapshot, Status, Task, TaskQueue,
+    TimerId, WatchId, WhenFull,
 };
 pub use group::{
     ByKey, Chooser, EventLoopGroup, GroupBuilder, GroupHandle, LeastLoaded, Loops, RoundRobin,
@@ -78,14 +81,15 @@ pub use pipeline::{
     CloseReason, Codec, Event, HangUp, Input, Layer, Pipeline, Scratch, Sink, Stage, Staged,
     Timeout,
 };
-pub use promise::Promise;
+pub use promise::{Promise, Resolver};
 #[cfg(feature = "rustls")]
 pub use rustls;
 pub use sys::ancillary::Credentials;
+pub use sys::marks::Ecn;
 pub use sys::signal::Signal;
 pub use sys::{Interest, Ready, ReadyKeys, Selector, SystemSelector, Trigger, Wait};
 pub use testing::TestLoop;
-pub use wire::{Address, Output};
+pub use wire::{Address, Output, TestDatagram};
 
 /// Has the tests compile and run every code block of the manual.
 #[cfg(doctest)]

@@ -13,6 +13,8 @@ use libc::{c_int, cmsghdr};
 pub(super) unsafe trait Plain: Copy {}
 
 // SAFETY: an integer.
+unsafe impl Plain for u8 {}
+// SAFETY: an integer.
 unsafe impl Plain for u16 {}
 // SAFETY: an integer.
 unsafe impl Plain for c_int {}

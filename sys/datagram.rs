@@ -1,18 +1,23 @@
-//! Datagram calls: batched receive, and plain and segmented send.
+//! Datagram calls: batched and merged receive, and plain and segmented send.
 
 use std::io;
 use std::net::IpAddr;
+use std::num::NonZero;
 use std::os::fd::AsRawFd;
 
 use arrayvec::ArrayVec;
 use socket2::SockAddrStorage;
 
 use super::control::{self, Control};
+use super::marks::{self, Class, Ecn};
 use super::socket::{SockAddr, Socket, set_buffer_size};
 use super::{check, local_ip, retry_interrupted};
 
-/// Room for the local address, and for what else the user may have turned on.
-const CONTROL_BYTES: usize = 128;
+/// Room for the local address, the mark and the segments' size, and for what else the user may have turned on.
+const CONTROL_BYTES: usize = 192;
+
+/// The most that a receive of merged datagrams gives.
+pub(crate) const MERGED_BYTES: usize = if cfg!(udp_gro) { 64 << 10 } else { 0 };
 
 /// How many datagrams one receive can take.
 pub(crate) const BATCH: usize = if cfg!(mmsg) { 16 } else { 1 };
@@ -29,6 +34,19 @@ pub(crate) struct Received {
     pub(crate) truncated: bool,
     pub(crate) from: SockAddr,
     pub(crate) local_ip: Option<IpAddr>,
+    pub(crate) ecn: Ecn,
+    /// If the kernel has merged several datagrams, the length of each. The last may be shorter.
+    pub(crate) segment_bytes: Option<NonZero<usize>>,
+}
+
+/// Where and how a datagram goes. The default is plainly, to the connected peer.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Envelope<'a> {
+    pub(crate) to: Option<&'a SockAddr>,
+    pub(crate) source: Option<IpAddr>,
+    pub(crate) class: Option<Class>,
+    /// Has the data go as datagrams of this size, of which the last may be shorter; all go, or none.
+    pub(crate) segment_bytes: Option<u16>,
 }
 
 /// All that the kernel writes for one datagram, beside its header.
@@ -39,12 +57,12 @@ struct Slot {
     control: Option<Control<CONTROL_BYTES>>,
 }
 
-// A slot is some 300 bytes, and each call that is not inlined copies it.
+// A slot is some 350 bytes, and each call that is not inlined copies it.
 impl Slot {
     #[inline(always)]
-    fn new(bytes: &mut [u8], wants_local_ip: bool) -> Slot {
+    fn new(bytes: &mut [u8], is_ip: bool) -> Slot {
         let bytes = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
-        Slot { bytes, from: SockAddrStorage::zeroed(), control: wants_local_ip.then(Control::new) }
+        Slot { bytes, from: SockAddrStorage::zeroed(), control: is_ip.then(Control::new) }
     }
 
     fn header(&mut self) -> libc::msghdr {
@@ -62,12 +80,26 @@ impl Slot {
     /// `header` is the slot's own, and a receive has succeeded with it.
     #[inline(always)]
     unsafe fn finish(self, header: &libc::msghdr, len: usize) -> Received {
+        let (mut local_ip, mut ecn) = (None, None);
+        #[allow(unused_mut, reason = "only Linux merges")]
+        let mut segment_bytes = None;
+        for message in self.control.iter().flat_map(|control| control.received(header)) {
+            local_ip = local_ip.or_else(|| local_ip::decode(message));
+            ecn = ecn.or_else(|| marks::decode(message));
+            #[cfg(udp_gro)]
+            if let ((libc::SOL_UDP, libc::UDP_GRO), data) = message {
+                segment_bytes = control::read::<libc::c_int>(data);
+            }
+        }
         Received {
             len: len.min(self.bytes.iov_len),
             truncated: header.msg_flags & libc::MSG_TRUNC != 0,
             // SAFETY: the kernel has written an address of this length into zeroed storage.
             from: unsafe { SockAddr::new(self.from, header.msg_namelen) },
-            local_ip: self.control.and_then(|it| it.received(header).find_map(local_ip::decode)),
+            local_ip,
+            ecn: ecn.unwrap_or_default(),
+            segment_bytes: segment_bytes
+                .and_then(|bytes: libc::c_int| NonZero::new(bytes as usize)),
         }
     }
 }
@@ -91,20 +123,20 @@ pub(crate) fn make_room_for_longest(socket: &Socket) -> io::Result<()> {
 /// Receives up to [`BATCH`] datagrams, each into its own `slot_bytes` of `buffer`.
 pub(crate) fn receive_batch(
     socket: &Socket,
-    wants_local_ip: bool,
+    is_ip: bool,
     (buffer, slot_bytes): (&mut [u8], usize),
     received: &mut ArrayVec<Received, BATCH>,
 ) -> io::Result<()> {
     #[cfg(mmsg)]
     {
         let slots = buffer.chunks_exact_mut(slot_bytes).take(received.remaining_capacity());
-        match receive_many(socket, slots.map(|slot| Slot::new(slot, wants_local_ip)), received) {
+        match receive_many(socket, slots.map(|slot| Slot::new(slot, is_ip)), received) {
             // A sandbox may forbid the call.
             Err(error) if matches!(error.raw_os_error(), Some(libc::ENOSYS | libc::EPERM)) => {}
             result => return result,
         }
     }
-    let mut slot = Slot::new(&mut buffer[..slot_bytes], wants_local_ip);
+    let mut slot = Slot::new(&mut buffer[..slot_bytes], is_ip);
     let mut header = slot.header();
     let len = retry_interrupted(|| {
         // SAFETY: the header points to buffers of the stated sizes, which outlive the call.
@@ -138,18 +170,26 @@ fn receive_many(
     Ok(())
 }
 
-/// Sends to the connected peer if `to` is `None`. With `segment_bytes`, `data` goes as datagrams of
-/// that size, of which the last may be shorter; all go, or none.
-pub(crate) fn send(
-    socket: &Socket,
-    data: &[u8],
-    to: Option<&SockAddr>,
-    source: Option<IpAddr>,
-    segment_bytes: Option<u16>,
-) -> io::Result<()> {
+/// Has the kernel merge the datagrams of a burst, or stop that. Returns whether it can.
+pub(crate) fn set_merging(socket: &Socket, merges: bool) -> bool {
+    #[cfg(udp_gro)]
+    return super::socket::set_int_option(socket, (libc::SOL_UDP, libc::UDP_GRO), merges.into())
+        .is_ok();
+    #[cfg(not(udp_gro))]
+    {
+        _ = (socket, merges);
+        false
+    }
+}
+
+pub(crate) fn send(socket: &Socket, data: &[u8], envelope: Envelope<'_>) -> io::Result<()> {
+    let Envelope { to, source, class, segment_bytes } = envelope;
     let mut control = Control::<CONTROL_BYTES>::new();
     if let Some(source) = source {
         local_ip::push(&mut control, source);
+    }
+    if let Some(class) = class {
+        class.push(&mut control);
     }
     match segment_bytes {
         #[cfg(udp_gso)]

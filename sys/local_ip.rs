@@ -38,17 +38,15 @@ mod v4 {
 }
 
 /// Has the kernel report the address with each datagram, if `socket` is `bound` to a wildcard.
-/// Returns whether it is.
-pub(crate) fn report_if_wildcard(socket: &Socket, bound: Option<SocketAddr>) -> io::Result<bool> {
+pub(crate) fn report_if_wildcard(socket: &Socket, bound: Option<SocketAddr>) -> io::Result<()> {
     let (level, option) = match bound.map(|bound| bound.ip()) {
         Some(IpAddr::V4(ip)) if ip.is_unspecified() => (IPPROTO_IP, v4::OPTION),
         Some(IpAddr::V6(ip)) if ip.to_canonical().is_unspecified() => {
             (IPPROTO_IPV6, libc::IPV6_RECVPKTINFO)
         }
-        _ => return Ok(false),
+        _ => return Ok(()),
     };
-    super::socket::set_int_option(socket, (level, option), 1)?;
-    Ok(true)
+    super::socket::set_int_option(socket, (level, option), 1)
 }
 
 /// Returns the address in a received control message, if there is one that a reply can come from.

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::sync::Arc;
+use std::time::SystemTime;
 use std::{error, fmt, mem};
 
 use netloop::{Codec, Input, Output};
@@ -50,6 +51,8 @@ pub struct Http {
     /// How much of an unfinished head has been looked at.
     searched: usize,
     body_left: usize,
+    /// Whether the request that was begun last is a `HEAD`, whose answer has no body even if it is an error.
+    pub is_head: bool,
 }
 
 impl Http {
@@ -62,6 +65,7 @@ impl Http {
         // Empty lines between requests are not the start of one.
         input.take(input.bytes().iter().take_while(|byte| b"\r\n".contains(byte)).count());
         let bytes = &input.bytes()[..input.bytes().len().min(LONGEST_HEAD)];
+        self.is_head = bytes.starts_with(b"HEAD ");
         // A head can only end at a line feed, so a dripping client is not parsed again for each byte.
         let is_worth_parsing = self.searched == 0 || bytes[self.searched..].contains(&b'\n');
         let mut headers = [const { mem::MaybeUninit::uninit() }; MOST_HEADERS];
@@ -70,7 +74,11 @@ impl Http {
         let len = match parsed.unwrap_or(Ok(httparse::Status::Partial)) {
             Ok(httparse::Status::Complete(len)) => len,
             Ok(httparse::Status::Partial) if bytes.len() == LONGEST_HEAD => {
-                return Err(HEAD_TOO_LARGE);
+                return Err(if bytes.contains(&b'\n') {
+                    HEAD_TOO_LARGE
+                } else {
+                    Status("414 URI Too Long")
+                });
             }
             Ok(httparse::Status::Partial) => {
                 self.searched = bytes.len();
@@ -82,24 +90,45 @@ impl Http {
         let named = |name: &'static str| {
             head.headers.iter().filter(move |h| h.name.eq_ignore_ascii_case(name)).map(|h| h.value)
         };
-        if named("transfer-encoding").next().is_some() {
-            return Err(Status("411 Length Required"));
+        let list = |name| {
+            named(name).flat_map(|value| value.split(|&byte| byte == b',')).map(<[u8]>::trim_ascii)
+        };
+        if let Some(last) = list("transfer-encoding").last() {
+            // Unless `chunked` comes last, nobody can tell where the body ends.
+            let is_chunked = last.eq_ignore_ascii_case(b"chunked");
+            return Err(if is_chunked { Status("411 Length Required") } else { BAD_REQUEST });
+        }
+        let hosts = named("host").count();
+        if hosts > 1 || hosts == 0 && head.version == Some(1) || !named("host").all(is_authority) {
+            return Err(BAD_REQUEST);
         }
         let mut lengths = named("content-length");
         self.body_left = lengths.next().map_or(Ok(0), body_length)?;
         if lengths.next().is_some() {
             return Err(BAD_REQUEST);
         }
-        let asks = |option: &[u8]| {
-            let mut options =
-                named("connection").flat_map(|value| value.split(|&byte| byte == b','));
-            options.any(|each| each.trim_ascii().eq_ignore_ascii_case(option))
-        };
+        let asks = |option: &[u8]| list("connection").any(|each| each.eq_ignore_ascii_case(option));
         let keep_alive = !asks(b"close") && (head.version == Some(1) || asks(b"keep-alive"));
         let (method, target) = head.method.zip(head.path).ok_or(BAD_REQUEST)?;
         self.searched = 0;
         input.take(len);
-        Ok(Some(Request { method, path: target.split('?').next().unwrap_or(target), keep_alive }))
+        Ok(Some(Request { method, path: path_of(target), keep_alive }))
+    }
+}
+
+fn is_authority(host: &[u8]) -> bool {
+    host.trim_ascii()
+        .iter()
+        .all(|byte| byte.is_ascii_alphanumeric() || b"-._~!$&'()*+,;=%:[]".contains(byte))
+}
+
+/// A target may be a whole URL, as one sent to a proxy is.
+fn path_of(target: &str) -> &str {
+    let target = target.split('?').next().unwrap_or(target);
+    let is_http = |scheme: &str| ["http", "https"].iter().any(|it| scheme.eq_ignore_ascii_case(it));
+    match target.split_once("://") {
+        Some((scheme, rest)) if is_http(scheme) => rest.find('/').map_or("/", |at| &rest[at..]),
+        _ => target,
     }
 }
 
@@ -130,6 +159,7 @@ impl Codec for Http {
         let (status, connection) =
             (response.status, if response.keep_alive { "keep-alive" } else { "close" });
         write!(output, "HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {len}\r\n")?;
+        write!(output, "Date: {}\r\n", httpdate::HttpDate::from(SystemTime::now()))?;
         output.put_all([b"Allow: GET, HEAD\r\nConnection: ", connection.as_bytes(), b"\r\n\r\n"]);
         match &response.body {
             _ if response.is_head_only => {}

@@ -54,8 +54,7 @@ fn run(store: &Store, mut words: Request) -> Result<Reply, String> {
         1 if is("PING") => Reply::Bulk(Some(Bytes::copy_from_slice(first))),
         1.. if is("DEL") => Reply::Integer(words.filter_map(|key| map.remove(key)).count() as i64),
         1 if is("INCR") => {
-            let old =
-                map.get(first).map_or(Some(0), |value| str::from_utf8(value).ok()?.parse().ok());
+            let old = map.get(first).map_or(Some(0), |value| resp::integer(value));
             let old: i64 = old.ok_or("value is not an integer or out of range")?;
             let new = old.checked_add(1).ok_or("increment or decrement would overflow")?;
             map.insert(first.into(), new.to_string().into());

@@ -71,7 +71,9 @@ impl Resp {
             let Some((line, next)) = self.line(bytes)? else { return Ok(false) };
             self.parsed = match (self.expected, line) {
                 (None, [b'*', digits @ ..]) => {
-                    let count = number(digits).filter(|&count| count <= MOST_ARGUMENTS);
+                    // A negative count is no request, like an empty line.
+                    let count = integer(digits).and_then(|count| count.max(0).try_into().ok());
+                    let count = count.filter(|&count| count <= MOST_ARGUMENTS);
                     self.expected =
                         Some(count.ok_or_else(|| protocol_error("invalid multibulk length"))?);
                     next
@@ -121,8 +123,14 @@ impl Resp {
     }
 }
 
+/// Redis takes a number only as it would print it: no plus sign, leading zero or space.
+pub fn integer(text: &[u8]) -> Option<i64> {
+    let is_canonical = matches!(text, b"0" | [b'1'..=b'9', ..] | [b'-', b'1'..=b'9', ..]);
+    str::from_utf8(text).ok()?.parse().ok().filter(|_| is_canonical)
+}
+
 fn number(digits: &[u8]) -> Option<usize> {
-    str::from_utf8(digits).ok()?.parse().ok()
+    integer(digits)?.try_into().ok()
 }
 
 impl Codec for Resp {

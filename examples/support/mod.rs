@@ -69,17 +69,28 @@ pub fn bad_argument(cause: String) -> io::Error {
 
 /// Says where the example listens, and serves until `SIGTERM` or `SIGINT`.
 pub fn serve<S>(group: EventLoopGroup<S>, address: &Address) -> io::Result<()> {
+    announce(&group, address)?;
+    join(group)
+}
+
+pub fn announce<S>(group: &EventLoopGroup<S>, address: &Address) -> io::Result<()> {
     group.shutdown_on_signals(DRAIN_TIMEOUT)?;
-    writeln!(io::stdout(), "listening on {address}")?;
+    writeln!(io::stdout(), "listening on {address}")
+}
+
+pub fn join<S>(group: EventLoopGroup<S>) -> io::Result<()> {
     let report = group.join()?;
-    log::info!("stopped: {report:?}");
+    log::debug!("stopped: {report:?}");
     Ok(())
 }
 
 /// Runs an example, whose own options `extra_usage` shows, and explains its failure in one line.
 pub fn main(default_port: u16, extra_usage: &str, run: fn(Args) -> io::Result<()>) -> ExitCode {
-    env_logger::Builder::from_env(env_logger::Env::new().default_filter_or("warn")).init();
     let name = env!("CARGO_CRATE_NAME");
+    env_logger::Builder::from_env(
+        env_logger::Env::new().default_filter_or(format!("warn,{name}=info")),
+    )
+    .init();
     let usage = format!("{name} [ADDR] [--threads N] {extra_usage}");
     if std::env::args_os().any(|word| word == "--help" || word == "-h") {
         println!("usage: {}", usage.trim_end());

@@ -1,7 +1,7 @@
 //! Accepting on one loop, and resting when that cannot go on.
 
 use std::io;
-use std::os::fd::OwnedFd;
+
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -13,7 +13,7 @@ use crate::event_loop::{
     Context, Line, LoopHandle, Next, Status, Throttle, TimerId, WatchId, Worker,
 };
 use crate::sync::{Mutex, Ordering, lock};
-use crate::sys::socket::{self, AcceptError, Socket};
+use crate::sys::socket::{self, AcceptError, SockAddr, Socket};
 use crate::sys::{Interest, Trigger};
 use crate::wire::Address;
 
@@ -22,6 +22,9 @@ const SHORTEST_REST: Duration = Duration::from_millis(10);
 const LONGEST_REST: Duration = Duration::from_secs(1);
 
 const WARNING_INTERVAL: Duration = Duration::from_secs(60);
+
+/// No kernel holds more connections for one socket.
+const LONGEST_BACKLOG: usize = 1 << 16;
 
 enum Watch {
     /// The selector does not have the socket yet.
@@ -99,10 +102,14 @@ impl<B> Acceptor<B> {
 
     /// Brings the registration into line with the listener's state.
     fn update(self: Arc<Self>, cx: &mut Context<B>) {
+        let is_closed = self.shared.is_closed();
+        if is_closed {
+            self.empty_backlog_if_due(cx);
+        }
         let mut state = lock(&self.state);
         let has_lost_primary =
             matches!(&self.role, Role::StandbyFor(it) if it.status() >= Status::ShuttingDown);
-        let must_close = self.shared.is_closed() || !cx.is_serving() || has_lost_primary;
+        let must_close = is_closed || !cx.is_serving() || has_lost_primary;
         // Only new room cuts a rest short: the failed accept may itself cause a nudge.
         if state.rest.is_some() && self.shared.is_stalled.load(Ordering::SeqCst) && !must_close {
             return;
@@ -165,7 +172,7 @@ impl<B> Acceptor<B> {
         let id = *id;
         drop(state);
         if cx.is_serving()
-            && let Next::Watch(interest) = self.accept(&listener.socket, cx)
+            && let Next::Watch(interest) = self.accept(&listener, cx)
             && let Err(error) = cx.set_interest(id, interest)
         {
             self.back_off(cx, &error);
@@ -173,7 +180,7 @@ impl<B> Acceptor<B> {
     }
 
     /// Accepts for one slice. The selector reports what is left again.
-    fn accept(self: &Arc<Self>, listener: &Socket, cx: &mut Context<B>) -> Next {
+    fn accept(self: &Arc<Self>, listener: &ListeningSocket, cx: &mut Context<B>) -> Next {
         let mut slice = cx.begin_slice(Worker::Socket);
         loop {
             if !self.destination.has_room() {
@@ -188,17 +195,9 @@ impl<B> Acceptor<B> {
             if !self.shared.reserve() {
                 return Next::Watch(Interest::empty());
             }
-            match socket::accept(listener).inspect_err(|_| self.shared.cancel_reservation()) {
-                Ok((socket, peer)) => {
-                    let permit = self.permits.issue();
-                    let accepted = Accepted { socket, peer: Address::from_raw(&peer), permit };
-                    // A chooser is user code, and must not cost the listener its life.
-                    let take =
-                        |cx: &mut Context<B>| Arc::clone(&self.destination).take(cx, accepted);
-                    if let Ok(Handed::ToALane) = cx.guard("a chooser", take) {
-                        self.rescue_later(cx);
-                    }
-                }
+            match socket::accept(&listener.socket).inspect_err(|_| self.shared.cancel_reservation())
+            {
+                Ok(accepted) => self.hand_over(cx, listener, accepted),
                 Err(AcceptError::Empty) => break,
                 Err(AcceptError::Skipped) => {}
                 Err(AcceptError::Stalled(error)) => {
@@ -209,12 +208,49 @@ impl<B> Acceptor<B> {
                     return Next::Watch(Interest::empty());
                 }
             }
-            if !socket::may_have_caller(listener) || cx.must_yield(&mut slice) {
+            if !socket::may_have_caller(&listener.socket) || cx.must_yield(&mut slice) {
                 break;
             }
         }
         lock(&self.state).next_rest = SHORTEST_REST;
         Next::Keep
+    }
+
+    /// For a connection that has been reserved.
+    fn hand_over(
+        self: &Arc<Self>,
+        cx: &mut Context<B>,
+        listener: &ListeningSocket,
+        (socket, peer): (Socket, SockAddr),
+    ) {
+        let (peer, permit) = (Address::from_raw(&peer), self.permits.issue());
+        // The filter and the chooser are user code, and must not cost the listener its life.
+        if !cx.guard("accept_if", |_| self.destination.allows(&peer)).unwrap_or(false) {
+            // A reset leaves the kernel nothing to remember.
+            _ = socket.set_linger(Some(Duration::ZERO));
+            return cx.loop_handle().metrics().refused.add(1);
+        }
+        let accepted = Accepted { socket, family: listener.family, peer, permit };
+        let take = |cx: &mut Context<B>| Arc::clone(&self.destination).take(cx, accepted);
+        if let Ok(Handed::ToALane) = cx.guard("a chooser", take) {
+            self.rescue_later(cx);
+        }
+    }
+
+    /// Accepts all who wait at a socket that is about to close for a detach, which would reset them.
+    fn empty_backlog_if_due(self: &Arc<Self>, cx: &mut Context<B>) {
+        let is_due = |it: &Arc<ListeningSocket>| it.must_be_emptied.swap(false, Ordering::SeqCst);
+        let Some(listener) = self.socket.upgrade().filter(is_due) else { return };
+        for _ in 0..LONGEST_BACKLOG {
+            match socket::accept(&listener.socket) {
+                Ok(accepted) => {
+                    self.shared.reserve_anyway();
+                    self.hand_over(cx, &listener, accepted);
+                }
+                Err(AcceptError::Skipped) => {}
+                Err(_) => break,
+            }
+        }
     }
 
     fn rescue_later(self: &Arc<Self>, cx: &mut Context<B>) {
@@ -235,7 +271,7 @@ impl<B> Acceptor<B> {
     fn back_off(self: &Arc<Self>, cx: &mut Context<B>, cause: &io::Error) {
         let mut state = lock(&self.state);
         if state.warnings.allows(cx.clock().now(), WARNING_INTERVAL) {
-            let address = &self.shared.address;
+            let address = &self.shared.addresses[0];
             log::warn!("cannot accept on {address} for now, and will keep trying: {cause}");
         }
         let rest = state.next_rest;
@@ -280,9 +316,5 @@ impl<B> Accepting for Acceptor<B> {
                 self.update(cx);
             });
         }
-    }
-
-    fn duplicate_socket(&self) -> Option<io::Result<OwnedFd>> {
-        Some(self.socket.upgrade()?.socket.try_clone().map(OwnedFd::from))
     }
 }

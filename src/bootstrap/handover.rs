@@ -29,6 +29,7 @@ pub(super) const STUCK_AFTER: Duration = Duration::from_millis(500);
 
 pub(super) struct Accepted {
     pub(super) socket: Socket,
+    pub(super) family: Family,
     pub(super) peer: Address,
     pub(super) permit: Permit,
 }
@@ -43,6 +44,8 @@ pub(super) enum Handed {
 /// Where accepted connections go. The boss does not know the workers' state type.
 pub(super) trait Destination: Send + Sync {
     fn has_room(&self) -> bool;
+
+    fn allows(&self, peer: &Address) -> bool;
 
     /// `boss` is the accepting loop's context.
     fn take(self: Arc<Self>, boss: &mut dyn Any, accepted: Accepted) -> Handed;
@@ -61,12 +64,15 @@ struct Lane {
     asked_at: Option<Instant>,
 }
 
+pub(super) type PeerFilter = dyn Fn(&Address) -> bool + Send + Sync;
+
 /// What a loop needs to make a channel of a connection.
 pub(super) struct Recipe<S: 'static, F> {
     pub(super) movables: Option<Movables<S>>,
     pub(super) options: ChannelOptions,
-    pub(super) family: Family,
+    /// Whether a TCP connection comes with its listener's socket options.
     pub(super) inherits_options: bool,
+    pub(super) filter: Option<Arc<PeerFilter>>,
     pub(super) make: F,
 }
 
@@ -183,6 +189,10 @@ where
         working.peek().is_some() && working.all(|it| !self.is_full(it))
     }
 
+    fn allows(&self, peer: &Address) -> bool {
+        self.recipe.filter.as_ref().is_none_or(|allows| allows(peer))
+    }
+
     fn take(self: Arc<Self>, boss: &mut dyn Any, accepted: Accepted) -> Handed {
         let chosen = self.workers.next(accepted.peer.socket_addr().map(|peer| peer.ip()));
         if let Some(cx) = boss.downcast_mut::<Context<S>>().filter(|cx| cx.loop_handle() == chosen)
@@ -235,17 +245,22 @@ fn ask_for_a_descriptor<S>(mut loops: Vec<LoopHandle<S>>, listener: Arc<Listener
 }
 
 impl<S, F> Recipe<S, F> {
-    fn open<H: Handler<S>>(&self, cx: &mut Context<S>, Accepted { socket, peer, permit }: Accepted)
-    where
+    fn open<H: Handler<S>>(
+        &self,
+        cx: &mut Context<S>,
+        Accepted { socket, family, peer, permit }: Accepted,
+    ) where
         F: Fn(&Address) -> (H::Codec, H),
     {
-        let prepared = cx.check_open().and_then(|()| match self.inherits_options {
-            true => Ok(()),
-            false => socket::unless_over(&socket, self.options.apply(&socket, self.family)),
-        });
+        let prepared =
+            cx.check_open().and_then(|()| match self.inherits_options && family != Family::Unix {
+                true => Ok(()),
+                false => socket::unless_over(&socket, self.options.apply(&socket, family)),
+            });
         match prepared.and_then(|()| cx.guard("a server's factory", |_| (self.make)(&peer))) {
             Ok((codec, handler)) => {
-                let transport = Transport::Socket(socket, self.family);
+                cx.loop_handle().metrics().accepted.add(1);
+                let transport = Transport::Socket(socket, family);
                 let id =
                     cx.open_channel(transport, peer, &self.options, Some(permit), codec, handler);
                 if let Some(movables) = &self.movables {

@@ -10,17 +10,17 @@ use crate::error::Error;
 use crate::promise::{Latch, Promise};
 use crate::sync::{AtomicUsize, Mutex, Ordering::SeqCst, lock};
 use crate::sys::socket::Socket;
-use crate::wire::{Address, SocketFile};
+use crate::wire::{Address, Family, SocketFile};
 
 /// One loop's accepting, as other threads see it.
 pub(super) trait Accepting: Send + Sync {
     /// Has it look at the [`ListenerState`] again.
     fn nudge(self: Arc<Self>);
-    fn duplicate_socket(&self) -> Option<io::Result<OwnedFd>>;
 }
 
 pub(super) struct ListenerState {
-    pub(super) address: Address,
+    /// There is at least one.
+    pub(super) addresses: Vec<Address>,
     limit: usize,
     open: AtomicUsize,
     is_paused: AtomicBool,
@@ -29,18 +29,19 @@ pub(super) struct ListenerState {
     pub(super) is_stalled: AtomicBool,
     acceptors: Mutex<Vec<(LoopId, Weak<dyn Accepting>)>>,
     file: Mutex<Option<SocketFile>>,
-    sockets: AtomicUsize,
+    sockets: Mutex<Vec<Weak<ListeningSocket>>>,
+    open_sockets: AtomicUsize,
     all_closed: Latch<()>,
 }
 
 impl ListenerState {
     pub(super) fn new(
-        address: Address,
+        addresses: Vec<Address>,
         limit: usize,
         file: Option<SocketFile>,
     ) -> Arc<ListenerState> {
         Arc::new(ListenerState {
-            address,
+            addresses,
             limit,
             open: AtomicUsize::new(0),
             is_paused: AtomicBool::new(false),
@@ -48,7 +49,8 @@ impl ListenerState {
             is_stalled: AtomicBool::new(false),
             acceptors: Mutex::default(),
             file: Mutex::new(file),
-            sockets: AtomicUsize::new(0),
+            sockets: Mutex::default(),
+            open_sockets: AtomicUsize::new(0),
             all_closed: Latch::default(),
         })
     }
@@ -76,6 +78,11 @@ impl ListenerState {
 
     pub(super) fn is_accepting(&self) -> bool {
         !self.is_paused.load(SeqCst) && !self.is_closed() && self.open.load(SeqCst) < self.limit
+    }
+
+    /// Counts a connection whatever the limit.
+    pub(super) fn reserve_anyway(&self) {
+        self.open.fetch_add(1, SeqCst);
     }
 
     /// Reserves a connection under the limit, if there is room and the listener is accepting. The
@@ -108,6 +115,9 @@ impl ListenerState {
 /// One of a listener's sockets. The last to close announces it.
 pub(super) struct ListeningSocket {
     pub(super) socket: Socket,
+    pub(super) family: Family,
+    /// Set when its listener is detached, and another socket is the one that lives on.
+    pub(super) must_be_emptied: AtomicBool,
     /// After `socket`, so that it is dropped after it.
     _counted: Counted,
 }
@@ -115,9 +125,20 @@ pub(super) struct ListeningSocket {
 struct Counted(Arc<ListenerState>);
 
 impl ListeningSocket {
-    pub(super) fn new(socket: Socket, shared: &Arc<ListenerState>) -> ListeningSocket {
-        shared.sockets.fetch_add(1, SeqCst);
-        ListeningSocket { socket, _counted: Counted(Arc::clone(shared)) }
+    pub(super) fn new(
+        socket: Socket,
+        shared: &Arc<ListenerState>,
+    ) -> io::Result<Arc<ListeningSocket>> {
+        let (family, must_be_emptied) = (Family::of_adopted(&socket)?, AtomicBool::new(false));
+        shared.open_sockets.fetch_add(1, SeqCst);
+        let socket = Arc::new(ListeningSocket {
+            socket,
+            family,
+            must_be_emptied,
+            _counted: Counted(Arc::clone(shared)),
+        });
+        lock(&shared.sockets).push(Arc::downgrade(&socket));
+        Ok(socket)
     }
 }
 
@@ -129,7 +150,7 @@ impl AsFd for ListeningSocket {
 
 impl Drop for Counted {
     fn drop(&mut self) {
-        if self.0.sockets.fetch_sub(1, SeqCst) == 1 {
+        if self.0.open_sockets.fetch_sub(1, SeqCst) == 1 {
             drop(lock(&self.0.file).take());
             self.0.all_closed.announce(Ok(()));
         }
@@ -142,9 +163,14 @@ impl Drop for Counted {
 pub struct Listener(pub(super) Arc<ListenerState>);
 
 impl Listener {
-    /// Returns the address, with the real port if 0 was asked for.
+    /// Returns the address, with the real port if 0 was asked for. Of several, it is the first.
     pub fn local_address(&self) -> &Address {
-        &self.0.address
+        &self.0.addresses[0]
+    }
+
+    /// Returns every address: a name may stand for several.
+    pub fn local_addresses(&self) -> &[Address] {
+        &self.0.addresses
     }
 
     /// Returns how many of its connections are open. An accept that is under way counts as one.
@@ -171,20 +197,47 @@ impl Listener {
         self.0.all_closed.promise(first_loop)
     }
 
+    /// Returns duplicates of all its sockets, and goes on accepting. Whoever is given them, by
+    /// [`pass_fds`](crate::pass_fds) or [`Server::register_all`](super::Server::register_all), shares the
+    /// backlogs, so this listener can then close and no client notices. A Unix socket's file now stays.
+    ///
+    /// # Errors
+    ///
+    /// It has closed, or the process is out of descriptors; then nothing changes.
+    pub fn lend(&self) -> io::Result<Vec<OwnedFd>> {
+        self.duplicate(&self.sockets()?)
+    }
+
     /// Stops listening, and gives the socket back with its backlog, for another process to take over.
-    /// Under [`per_loop`](super::Server::per_loop) that is one loop's socket.
+    ///
+    /// Of several sockets, as under [`per_loop`](super::Server::per_loop), that is the first. The clients that
+    /// wait at the others are accepted here before those close. To hand all over, use [`lend`](Self::lend).
     ///
     /// # Errors
     ///
     /// It has closed, or the process is out of descriptors; then nothing changes.
     pub fn detach(&self) -> io::Result<OwnedFd> {
-        let duplicate = self.0.acceptors().iter().find_map(|acceptor| acceptor.duplicate_socket());
-        let socket = duplicate.unwrap_or_else(|| Err(Error::Closed.into()))?;
+        let sockets = self.sockets()?;
+        let first = self.duplicate(&sockets[..1])?.remove(0);
+        sockets[1..].iter().for_each(|other| other.must_be_emptied.store(true, SeqCst));
+        drop(sockets);
+        self.0.close();
+        Ok(first)
+    }
+
+    /// At least one.
+    fn sockets(&self) -> io::Result<Vec<Arc<ListeningSocket>>> {
+        let sockets: Vec<_> = lock(&self.0.sockets).iter().filter_map(Weak::upgrade).collect();
+        if sockets.is_empty() { Err(Error::Closed.into()) } else { Ok(sockets) }
+    }
+
+    fn duplicate(&self, sockets: &[Arc<ListeningSocket>]) -> io::Result<Vec<OwnedFd>> {
+        let copies =
+            sockets.iter().map(|it| it.as_fd().try_clone_to_owned()).collect::<io::Result<_>>()?;
         if let Some(file) = lock(&self.0.file).take() {
             file.keep();
         }
-        self.0.close();
-        Ok(socket)
+        Ok(copies)
     }
 }
 

@@ -1,8 +1,10 @@
 //! Listening and connecting on a group of loops.
 
 mod acceptor;
+mod bind;
 mod client;
 mod handover;
+mod inherit;
 mod listener;
 mod placement;
 mod server;
@@ -10,6 +12,7 @@ mod server;
 use std::fmt;
 
 pub use self::client::Client;
+pub use self::inherit::{inherited_fds, pass_fds};
 pub use self::listener::Listener;
 pub use self::placement::{Fixed, Placement, Rebalanced};
 pub use self::server::Server;

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::{fmt, io};
 
 use super::acceptor::{Acceptor, Role};
-use super::handover::{Destination, Handover, Recipe};
+use super::bind::{Binding, Bound};
+use super::handover::{Destination, Handover, PeerFilter, Recipe};
 use super::listener::{ListenerState, ListeningSocket};
 use super::placement::{Fixed, Placement, Rebalanced};
 use super::{Listener, Workers};
@@ -16,7 +17,7 @@ use crate::error::{Describe, invalid};
 use crate::event_loop::start_all;
 use crate::promise::Promise;
 use crate::sys::socket::{self, Socket, Type};
-use crate::wire::{Address, Family, SocketFile};
+use crate::wire::{Address, Family};
 
 /// Starts an acceptor on a loop whose state type is its own affair.
 type StartBoss = dyn Fn(Arc<ListeningSocket>, Arc<ListenerState>, Arc<dyn Destination>) -> io::Result<()>
@@ -67,6 +68,7 @@ pub struct Server<S: 'static = (), P = Fixed> {
     backlog: i32,
     max_connections: usize,
     only_v6: bool,
+    filter: Option<Arc<PeerFilter>>,
     companions: Vec<Movable<S>>,
     placement: PhantomData<fn() -> P>,
 }
@@ -81,6 +83,7 @@ impl<S> Server<S> {
             backlog: 65_535,
             max_connections: usize::MAX,
             only_v6: false,
+            filter: None,
             companions: Vec::new(),
             placement: PhantomData,
         }
@@ -92,7 +95,8 @@ impl<S> Server<S> {
     ///
     /// A move changes the channel's id, so the handler is told before and after, in
     /// [`on_moving`](Handler::on_moving) and [`on_moved`](Handler::on_moved). Handles follow it. A channel
-    /// stays while it waits for a job or [a reply](crate::Channel::pause_for_reply).
+    /// stays while it waits for a job or a reply, [reserved](crate::Channel::reserve_reply) or
+    /// [paused for](crate::Channel::pause_for_reply).
     ///
     /// Channels that links or a relay join move together, up to 256 of them, and stay joined. Each must
     /// have a handler of the server's own type, or one given to [`also_moving`](Server::also_moving).
@@ -138,6 +142,7 @@ impl<S, P> Server<S, P> {
             backlog: self.backlog,
             max_connections: self.max_connections,
             only_v6: self.only_v6,
+            filter: self.filter.clone(),
             companions: self.companions.clone(),
             placement: PhantomData,
         }
@@ -184,6 +189,14 @@ impl<S, P> Server<S, P> {
         self
     }
 
+    /// Asks `allows` about each peer, on the loop that accepts. One that it refuses is reset at once, before any
+    /// handler, layer or channel is made for it. On an IPv6 listener an IPv4 peer's address is mapped, so compare
+    /// its [`to_canonical`](std::net::IpAddr::to_canonical).
+    pub fn accept_if(mut self, allows: impl Fn(&Address) -> bool + Send + Sync + 'static) -> Self {
+        self.filter = Some(Arc::new(allows));
+        self
+    }
+
     /// Keeps an IPv6 listener from taking IPv4 connections too, which by default it does on every
     /// system that allows it.
     pub fn only_v6(mut self, only: bool) -> Self {
@@ -195,8 +208,8 @@ impl<S, P> Server<S, P> {
     /// that gets the channel, and returns its codec and handler.
     ///
     /// The promise has resolved on return, so any thread can `wait` on it, except when a loop binds a
-    /// host name: that is looked up on another thread. Of a name's addresses, the first that works
-    /// is used. A Unix socket file that nobody answers at is replaced.
+    /// host name: that is looked up on another thread. It listens on each of a name's addresses that
+    /// the host has, at one port. A Unix socket file that nobody answers at is replaced.
     pub fn bind<H: Handler<S>>(
         &self,
         address: impl Into<Address>,
@@ -232,18 +245,37 @@ impl<S, P> Server<S, P> {
     where
         P: Placement<H, S>,
     {
-        let socket = Socket::from(socket.into());
+        self.register_all([socket], make)
+    }
+
+    /// Like [`register`](Self::register), for several sockets as one listener: what [`Listener::lend`] or
+    /// [`inherited_fds`](crate::inherited_fds) gives. Under [`per_loop`](Self::per_loop), those that share an
+    /// address are dealt out to the loops, if there are enough.
+    pub fn register_all<H: Handler<S>>(
+        &self,
+        sockets: impl IntoIterator<Item: Into<OwnedFd>>,
+        make: impl Fn(&Address) -> (H::Codec, H) + Send + Sync + 'static,
+    ) -> Promise<Listener>
+    where
+        P: Placement<H, S>,
+    {
         let adopt = || {
             self.check()?;
-            if socket.r#type()? != Type::STREAM || !socket::is_listening(&socket)? {
-                return Err(invalid("it is not a listening stream socket"));
-            }
-            socket::prepare_adopted(&socket)?;
-            self.options.configure(&socket, Family::of_adopted(&socket)?)?;
-            // Connections that are in its backlog already have not inherited anything.
-            self.serve(vec![socket], None, false, make)
+            let sockets = sockets.into_iter().map(|socket| self.adopt(socket.into().into()));
+            let bound = Bound { sockets: sockets.collect::<io::Result<_>>()?, file: None };
+            // Connections that are in a backlog already have not inherited anything.
+            self.serve(bound, false, make)
         };
         Promise::resolved(adopt().describe("register a listener"))
+    }
+
+    fn adopt(&self, socket: Socket) -> io::Result<Socket> {
+        if socket.r#type()? != Type::STREAM || !socket::is_listening(&socket)? {
+            return Err(invalid("it is not a listening stream socket"));
+        }
+        socket::prepare_adopted(&socket)?;
+        self.options.configure(&socket, Family::of_adopted(&socket)?)?;
+        Ok(socket)
     }
 
     fn check(&self) -> io::Result<()> {
@@ -262,62 +294,19 @@ impl<S, P> Server<S, P> {
         P: Placement<H, S>,
     {
         self.check()?;
-        let mut outcome = Err(io::ErrorKind::NotFound.into());
-        for candidate in address.resolve()? {
-            outcome = self.open_sockets(&candidate);
-            // Quietly taking another address would hide that a second server is running.
-            if !outcome.as_ref().is_err_and(|error| error.kind() != io::ErrorKind::AddrInUse) {
-                break;
-            }
-        }
-        let (sockets, file) = outcome?;
-        self.serve(sockets, file, socket::ACCEPT_INHERITS_OPTIONS, make)
-    }
-
-    fn open_sockets(&self, address: &Address) -> io::Result<(Vec<Socket>, Option<SocketFile>)> {
-        let is_per_loop = matches!(self.shape, Shape::PerLoop)
-            && socket::BALANCES_REUSED_PORTS
-            && address.socket_addr().is_some();
-        let (first, file) = self.listen(address, is_per_loop)?;
-        let bound = Address::from_raw(&first.local_addr()?);
-        let mut sockets = vec![first];
-        while is_per_loop && sockets.len() < self.workers.all().len() {
-            sockets.push(self.listen(&bound, true)?.0);
-        }
-        Ok((sockets, file))
-    }
-
-    fn listen(
-        &self,
-        address: &Address,
-        shares_port: bool,
-    ) -> io::Result<(Socket, Option<SocketFile>)> {
-        let raw = address.to_raw()?;
-        let socket = socket::open(raw.domain(), Type::STREAM)?;
-        if !raw.is_unix() {
-            // So that a restart need not wait for old connections to time out.
-            socket.set_reuse_address(true).describe("set SO_REUSEADDR")?;
-        }
-        if shares_port {
-            socket::set_balanced_reuse_port(&socket).describe("set SO_REUSEPORT")?;
-        }
-        if raw.is_ipv6() {
-            // OpenBSD and DragonFly refuse dual-stack sockets.
-            let result = socket.set_only_v6(self.only_v6);
-            result
-                .or_else(|error| if self.only_v6 { Err(error) } else { Ok(()) })
-                .describe("set IPV6_V6ONLY")?;
-        }
-        self.options.configure(&socket, Family::of_domain(raw.domain()))?;
-        let file = address.bind(&socket)?;
-        socket.listen(self.backlog)?;
-        Ok((socket, file))
+        let sharers = matches!(self.shape, Shape::PerLoop).then(|| self.workers.all().len());
+        let binding = Binding {
+            options: &self.options,
+            backlog: self.backlog,
+            only_v6: self.only_v6,
+            sharers,
+        };
+        self.serve(binding.bind(address)?, socket::ACCEPT_INHERITS_OPTIONS, make)
     }
 
     fn serve<H: Handler<S>>(
         &self,
-        sockets: Vec<Socket>,
-        file: Option<SocketFile>,
+        Bound { sockets, file }: Bound,
         inherits_options: bool,
         make: impl Fn(&Address) -> (H::Codec, H) + Send + Sync + 'static,
     ) -> io::Result<Listener>
@@ -326,44 +315,74 @@ impl<S, P> Server<S, P> {
     {
         // Now, so that a failure reaches the caller, and the boss never waits for a thread.
         start_all(self.workers.all()).into_iter().collect::<io::Result<()>>()?;
-        let local = sockets[0].local_addr()?;
-        let family = Family::of_adopted(&sockets[0])?;
-        let inherits_options = inherits_options && family != Family::Unix;
+        let mut by_address: Vec<(Address, Vec<Socket>)> = Vec::new();
+        for socket in sockets {
+            let address = Address::from_raw(&socket.local_addr()?);
+            match by_address.iter_mut().find(|(known, _)| *known == address) {
+                Some((_, sharers)) => sharers.push(socket),
+                None => by_address.push((address, vec![socket])),
+            }
+        }
+        if by_address.is_empty() {
+            return Err(invalid("there is no socket"));
+        }
         let own = P::movable().0.filter(|_| self.workers.all().len() > 1);
         let movables = own.map(|own| self.companions.iter().copied().chain([own]).collect());
-        let options = self.options.clone();
-        let recipe = Arc::new(Recipe { movables, options, family, inherits_options, make });
-        let shared = ListenerState::new(Address::from_raw(&local), self.max_connections, file);
+        let (options, filter) = (self.options.clone(), self.filter.clone());
+        let recipe = Arc::new(Recipe { movables, options, inherits_options, filter, make });
+        let addresses = by_address.iter().map(|(address, _)| address.clone()).collect();
+        let shared = ListenerState::new(addresses, self.max_connections, file);
         let destination = |workers: Workers<S>| -> Arc<dyn Destination> {
             Arc::new(Handover::new(workers, Arc::clone(&recipe), Arc::clone(&shared)))
         };
-        let sockets: Vec<_> =
-            sockets.into_iter().map(|s| Arc::new(ListeningSocket::new(s, &shared))).collect();
-        let is_per_loop = sockets.len() > 1;
-        let started =
-            sockets.into_iter().zip(self.workers.all()).try_for_each(|(socket, worker)| {
-                let (shared, all) = (Arc::clone(&shared), self.workers.clone());
-                match &self.shape {
-                    _ if is_per_loop => Acceptor::start(
-                        worker,
-                        Role::Primary,
-                        socket,
-                        shared,
-                        destination(worker.into()),
-                    ),
-                    Shape::Boss(start) => start(socket, shared, destination(all)),
-                    _ => {
-                        let roles = [Role::Primary, Role::StandbyFor(worker.clone())];
-                        let destination = destination(all);
-                        self.workers.all().iter().zip(roles).try_for_each(|(each, role)| {
-                            let (socket, shared) = (Arc::clone(&socket), Arc::clone(&shared));
-                            Acceptor::start(each, role, socket, shared, Arc::clone(&destination))
-                        })
-                    }
-                }
-            });
+        // All are counted before any starts, or the first to close could pass for the last.
+        let count = |socket| ListeningSocket::new(socket, &shared);
+        let sockets =
+            by_address.into_iter().map(|(_, sharers)| sharers.into_iter().map(count).collect());
+        let sockets = sockets.collect::<io::Result<Vec<Vec<_>>>>()?;
+        let started = sockets
+            .into_iter()
+            .try_for_each(|sharers| self.start_acceptors(sharers, &shared, &destination));
         started.inspect_err(|_| shared.close())?;
         Ok(Listener(shared))
+    }
+
+    /// For the sockets of one address.
+    fn start_acceptors(
+        &self,
+        sockets: Vec<Arc<ListeningSocket>>,
+        shared: &Arc<ListenerState>,
+        destination: &dyn Fn(Workers<S>) -> Arc<dyn Destination>,
+    ) -> io::Result<()> {
+        let workers = self.workers.all();
+        let has_one_each = workers.len() > 1 && sockets.len() >= workers.len();
+        let start = |on, role, socket: &Arc<_>, destination: &Arc<_>| {
+            Acceptor::start(
+                on,
+                role,
+                Arc::clone(socket),
+                Arc::clone(shared),
+                Arc::clone(destination),
+            )
+        };
+        let all = destination(self.workers.clone());
+        sockets.iter().zip(workers.iter().cycle()).try_for_each(|(socket, worker)| {
+            match &self.shape {
+                Shape::PerLoop if has_one_each => {
+                    start(worker, Role::Primary, socket, &destination(worker.into()))
+                }
+                Shape::Boss(start) => {
+                    start(Arc::clone(socket), Arc::clone(shared), Arc::clone(&all))
+                }
+                _ => {
+                    let roles = [Role::Primary, Role::StandbyFor(workers[0].clone())];
+                    workers
+                        .iter()
+                        .zip(roles)
+                        .try_for_each(|(each, role)| start(each, role, socket, &all))
+                }
+            }
+        })
     }
 }
 

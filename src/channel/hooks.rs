@@ -43,13 +43,17 @@ impl<S> Hooks<S> for ChannelHooks {
         let channels = cx.channels();
         let (count, queued, held) =
             (channels.count(), channels.account.output().used, channels.account.held());
+        let (streams, datagrams) = (channels.streams.traffic(), channels.datagrams.traffic());
         if !channels.is_trim_scheduled && channels.wants_trim() {
             channels.is_trim_scheduled = true;
             cx.schedule(TRIM_DELAY, |cx, _| cx.trim_channels());
         }
-        cx.loop_handle().metrics().channels.set(count as u64);
-        cx.loop_handle().metrics().queued_output.set(queued as u64);
-        cx.loop_handle().metrics().held_memory.set(held as u64);
+        let metrics = cx.loop_handle().metrics();
+        metrics.channels.set(count as u64);
+        metrics.queued_output.set(queued as u64);
+        metrics.held_memory.set(held as u64);
+        metrics.bytes_received.set(streams.received + datagrams.received);
+        metrics.bytes_sent.set(streams.sent + datagrams.sent);
     }
 
     fn send_replies(&self, cx: &mut Context<S>) {

@@ -25,7 +25,9 @@ pub use self::datagram::{
 };
 use self::phase::Tally;
 use self::stream::Streams;
-pub use self::stream::{Channel, ChannelHandle, ChannelId, ChannelOptions, Handler};
+pub use self::stream::{
+    Channel, ChannelHandle, ChannelId, ChannelOptions, Handler, RateLimit, Reply,
+};
 pub(crate) use self::stream::{Movable, Movables, Out, Permit, Permits, StandIn};
 use crate::event_loop::Context;
 use crate::pipeline::CloseReason;
@@ -34,6 +36,13 @@ use crate::sys::Selector;
 /// The tags of the two tables in a selector token.
 const STREAM_TAG: u32 = 1;
 const DATAGRAM_TAG: u32 = 2;
+
+/// Counts of bytes.
+#[derive(Clone, Copy, Default)]
+struct Traffic {
+    received: u64,
+    sent: u64,
+}
 
 /// A loop's channel layer.
 struct Channels<S: 'static> {

@@ -28,6 +28,8 @@ pub(super) enum Awaits {
     Timer,
     /// It has sent for a slice, and waits in the loop's backlog.
     Turn,
+    /// It has sent what its rate limit allows for now.
+    Rate,
 }
 
 /// How far a shutdown has come with one channel.

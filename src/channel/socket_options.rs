@@ -1,9 +1,16 @@
-//! Socket options that streams and datagram sockets both have.
+//! Options that streams and datagram sockets both have.
 
 use std::io;
 
-use crate::error::Describe;
+use crate::error::{Describe, invalid};
 use crate::sys::socket::{Socket, set_buffer_size};
+
+pub(super) fn check_water_marks(low: usize, high: usize) -> io::Result<()> {
+    if low > high {
+        return Err(invalid(format!("the low water mark, {low}, is above the high one, {high}")));
+    }
+    Ok(())
+}
 
 pub(super) fn set_buffer_sizes(
     socket: &Socket,

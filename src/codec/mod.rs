@@ -1,16 +1,18 @@
 //! Ready-made codecs and stages.
 //!
 //! Each codec that frames has a maximum frame, and refuses a longer one with
-//! [`Error::FrameTooLong`](crate::Error::FrameTooLong) as soon as it can tell.
+//! [`Error::FrameTooLong`](crate::Error::FrameTooLong) as soon as it can tell. With `skip_too_long` it
+//! throws that frame away instead, holding none of it, and the channel goes on.
 
 mod delimited;
 mod length;
 mod stages;
+mod too_long;
 
 use std::io;
 
 pub use self::delimited::{Delimited, Lines};
-pub use self::length::{FixedLength, LengthField};
+pub use self::length::{FixedLength, LengthField, VarintLength};
 pub use self::stages::{Logged, Utf8};
 use crate::pipeline::{Codec, Input};
 use crate::wire::Output;

@@ -73,6 +73,49 @@ pub struct Snapshot {
     pub passed_over: u64,
     /// Channels that [rebalancing](crate::Server::rebalance) has moved away.
     pub rebalanced: u64,
+    /// Bytes read from its channels and datagram sockets.
+    pub bytes_received: u64,
+    /// Bytes that the kernel has taken from them to send.
+    pub bytes_sent: u64,
+    /// Connections that a listener has given it.
+    pub accepted: u64,
+    /// Connections that it has turned away for [`accept_if`](crate::Server::accept_if).
+    pub refused: u64,
+    /// Channels that have failed on it.
+    pub failures: Failures,
+}
+
+/// How many channels have closed as [`Failed`](crate::CloseReason::Failed), by the kind of error. Each is
+/// counted once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Failures {
+    /// A connect was refused, timed out or could not be begun.
+    pub connect: u64,
+    /// The peer reset the connection, or could no longer be reached.
+    pub reset: u64,
+    /// A timeout passed.
+    pub timeout: u64,
+    /// A codec, a layer or the handler refused the input, or it ended too soon.
+    pub bad_input: u64,
+    /// The channel was over a limit, or was shed.
+    pub limit: u64,
+    /// The other side of its relay failed or left.
+    pub relay: u64,
+    /// Anything else, such as a handler's own error or a panic.
+    pub other: u64,
+}
+
+/// In the order of [`Failures`].
+#[derive(Clone, Copy)]
+pub(crate) enum FailureKind {
+    Connect,
+    Reset,
+    Timeout,
+    BadInput,
+    Limit,
+    Relay,
+    Other,
 }
 
 /// The load is taken over between one and two of these.
@@ -89,7 +132,7 @@ impl Figure {
     }
 
     #[inline]
-    pub(super) fn add(&self, amount: u64) {
+    pub(crate) fn add(&self, amount: u64) {
         self.set(self.get().wrapping_add(amount));
     }
 
@@ -132,6 +175,11 @@ pub(crate) struct Metrics {
     pub(super) rejections: AtomicU64,
     pub(crate) passed_over: AtomicU64,
     pub(crate) rebalanced: Figure,
+    pub(crate) bytes_received: Figure,
+    pub(crate) bytes_sent: Figure,
+    pub(crate) accepted: Figure,
+    pub(crate) refused: Figure,
+    failures: [Figure; 7],
     /// Until when it takes no more rebalanced channels, as its load does not show the last yet.
     claimed_until: AtomicU64,
 }
@@ -214,6 +262,10 @@ impl Metrics {
         (worked as f32 / nanos(window) as f32).min(1.0)
     }
 
+    pub(crate) fn count_failure(&self, kind: FailureKind) {
+        self.failures[kind as usize].add(1);
+    }
+
     /// Returns whether no other loop has claimed it lately.
     pub(crate) fn claim(&self, now: Time) -> bool {
         let claim = |until| (until <= now.0).then_some((now + 2 * LOAD_WINDOW).0);
@@ -231,6 +283,8 @@ impl Metrics {
     pub(super) fn snapshot(&self, now: Time, queued_tasks: usize) -> Snapshot {
         let (phase, busy_for) = self.activity(now);
         let duration = |figure: &Figure| Duration::from_nanos(figure.get());
+        let [connect, reset, timeout, bad_input, limit, relay, other] =
+            self.failures.each_ref().map(Figure::get);
         Snapshot {
             phase,
             busy_for,
@@ -255,6 +309,11 @@ impl Metrics {
             shed_jobs: self.shed_jobs.get(),
             rebalanced: self.rebalanced.get(),
             passed_over: self.passed_over.load(Relaxed),
+            bytes_received: self.bytes_received.get(),
+            bytes_sent: self.bytes_sent.get(),
+            accepted: self.accepted.get(),
+            refused: self.refused.get(),
+            failures: Failures { connect, reset, timeout, bad_input, limit, relay, other },
         }
     }
 }

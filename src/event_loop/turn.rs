@@ -173,10 +173,13 @@ impl<S> EventLoop<S> {
     /// For driving the loop from an outer poller: returns how long that may wait on
     /// [`fd`](Self::fd), with `None` for no limit, and has other threads' tasks make it readable.
     ///
-    /// Call this just before each wait, and `turn(Some(Duration::ZERO))` just after.
+    /// Call this just before each wait, and `turn(Some(Duration::ZERO))` just after, however that
+    /// wait ended. The outer poller may be edge-triggered.
     pub fn prepare_wait(&mut self) -> Option<Duration> {
         let deadline = self.cx.next_deadline();
-        let is_busy = self.cx.has_work() || self.cx.poller.selector().has_queued_changes();
+        let is_busy = self.cx.has_work()
+            || self.cx.poller.selector().has_queued_changes()
+            || self.cx.poller.has_news_for_outer(&mut self.keys);
         if is_busy || self.termination.report.is_some() || !self.cx.announce_sleep(deadline) {
             return Some(Duration::ZERO);
         }
@@ -184,10 +187,11 @@ impl<S> EventLoop<S> {
         (deadline != Time::NEVER).then(|| deadline.since(self.cx.clock.now()))
     }
 
-    /// Returns the selector's own descriptor, which is readable when a turn has work. It changes
-    /// when the selector is rebuilt, and a custom selector may have none.
+    /// Returns a descriptor that is readable when a turn has work, for an outer poller. It stays the same
+    /// for the loop's life, even if the selector is rebuilt. There is none if a custom selector has none,
+    /// or the process is out of descriptors at the first call.
     pub fn fd(&self) -> Option<BorrowedFd<'_>> {
-        self.cx.poller.selector().fd()
+        self.cx.poller.outer_fd()
     }
 
     fn enter(&mut self) -> Running {

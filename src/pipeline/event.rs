@@ -13,6 +13,8 @@ pub enum Event {
     Open,
     /// See [`on_handshake`](crate::Handler::on_handshake).
     Handshake,
+    /// See [`on_frame_skipped`](crate::Handler::on_frame_skipped).
+    FrameSkipped,
     /// See [`on_read_complete`](crate::Handler::on_read_complete).
     ReadComplete,
     /// See [`on_writability`](crate::Handler::on_writability).
@@ -58,6 +60,8 @@ pub enum Timeout {
     Write,
     /// [`ChannelOptions::idle_timeout`](crate::ChannelOptions::idle_timeout).
     Idle,
+    /// [`ChannelOptions::write_idle_timeout`](crate::ChannelOptions::write_idle_timeout).
+    WriteIdle,
 }
 
 /// Why a channel or a datagram socket has closed. Of several causes, it is the first.

@@ -42,6 +42,7 @@ pub struct Input<'a> {
     is_replaced: bool,
     /// The codec made a message, even if it took no bytes for it and a stage then dropped it.
     made_message: bool,
+    has_skipped: bool,
     scratch: Scratch<'a>,
 }
 
@@ -58,6 +59,7 @@ impl<'a> Input<'a> {
             is_last,
             is_replaced,
             made_message: false,
+            has_skipped: false,
             scratch: Scratch(scratch.0.iter_mut()),
         }
     }
@@ -70,6 +72,17 @@ impl<'a> Input<'a> {
     #[inline]
     pub(crate) fn made_message(&self) -> bool {
         self.made_message
+    }
+
+    #[inline]
+    pub(crate) fn has_skipped(&self) -> bool {
+        self.has_skipped
+    }
+
+    /// Has [`on_frame_skipped`](crate::Handler::on_frame_skipped) called, for a frame that the codec
+    /// throws away. Call it once for each, and return `None`.
+    pub fn report_skipped(&mut self) {
+        self.has_skipped = true;
     }
 
     /// Returns the bytes, without taking them.

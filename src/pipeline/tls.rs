@@ -3,6 +3,7 @@
 use std::io::{self, BufRead, Read, Write};
 use std::sync::Arc;
 
+use arrayvec::ArrayVec;
 use rustls::pki_types::ServerName;
 use rustls::{ClientConfig, ClientConnection, Connection, ServerConfig, ServerConnection};
 
@@ -18,7 +19,7 @@ const LONGEST_HANDSHAKE_MESSAGE: usize = 64 << 10;
 /// The handshake must end within
 /// [`ChannelOptions::handshake_timeout`](crate::ChannelOptions::handshake_timeout). A peer that ends
 /// its output without `close_notify` fails the channel with [`io::ErrorKind::UnexpectedEof`], since
-/// the data may have been cut short.
+/// the data may have been cut short; see [`allow_missing_close_notify`](Self::allow_missing_close_notify).
 ///
 /// If a server's configuration allows 0-RTT data, that is delivered once the handshake has ended, when
 /// it can no longer be a replay.
@@ -38,6 +39,36 @@ pub struct Tls {
     /// What has been received since the last plaintext or the handshake's end. rustls does not say how
     /// much it holds.
     undecoded: usize,
+    /// Kept only if the input may end without `close_notify`.
+    records: Option<Records>,
+}
+
+/// Follows the records' lengths. rustls does not say whether it holds a part of one.
+#[derive(Debug, Default)]
+struct Records {
+    header: ArrayVec<u8, 5>,
+    body_left: usize,
+}
+
+impl Records {
+    fn follow(&mut self, mut wire: &[u8]) {
+        while let Some(&byte) = wire.first() {
+            let count = self.body_left.min(wire.len());
+            self.body_left -= count;
+            if count == 0 {
+                self.header.push(byte);
+            }
+            if let [_, _, _, high, low] = self.header[..] {
+                self.body_left = u16::from_be_bytes([high, low]).into();
+                self.header.clear();
+            }
+            wire = &wire[count.max(1)..];
+        }
+    }
+
+    fn is_between_two(&self) -> bool {
+        self.header.is_empty() && self.body_left == 0
+    }
 }
 
 impl Tls {
@@ -56,7 +87,22 @@ impl Tls {
     fn new(mut connection: Connection) -> Tls {
         // The channel bounds what is encoded at a time.
         connection.set_buffer_limit(None);
-        Tls { connection, peer_has_closed: false, undecoded: 0 }
+        Tls { connection, peer_has_closed: false, undecoded: 0, records: None }
+    }
+
+    /// Takes a FIN between two records for a clean end, as many HTTP peers send it. Anyone on the path can
+    /// forge one, so use this only if the protocol's own framing shows a cut.
+    ///
+    /// ```
+    /// # use netloop::{ChannelOptions, Tls};
+    /// # fn lenient(config: std::sync::Arc<netloop::rustls::ServerConfig>) -> ChannelOptions {
+    /// ChannelOptions::new().layer(move || Tls::server(config.clone()).map(Tls::allow_missing_close_notify))
+    /// # }
+    /// ```
+    #[must_use]
+    pub fn allow_missing_close_notify(mut self) -> Tls {
+        self.records.get_or_insert_default();
+        self
     }
 
     /// Returns the session, for the ALPN protocol, the peer's certificates and the like.
@@ -114,6 +160,7 @@ impl Layer for Tls {
         plain: &mut Vec<u8>,
         reply: &mut Output<'_>,
     ) -> io::Result<()> {
+        self.records.iter_mut().for_each(|records| records.follow(wire));
         let result = self.decrypt(wire, plain);
         // After a failure too: the alert tells the peer why.
         self.put_records(reply).and(result)
@@ -143,6 +190,7 @@ impl Layer for Tls {
 
     fn check_end(&self) -> io::Result<()> {
         let cause = match self.is_ready() {
+            true if self.records.as_ref().is_some_and(Records::is_between_two) => return Ok(()),
             true => "TLS: the input was truncated: it ended without close_notify",
             false => "TLS: the input ended during the handshake",
         };

@@ -1,20 +1,22 @@
 //! A result that comes later. Dropping the producing half resolves it, so none is left pending.
 
 mod latch;
+mod listeners;
 mod nesting;
 mod waiters;
 
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::task::{self, Poll, Waker};
+use std::task::{self, Poll};
 use std::time::Duration;
 use std::{fmt, io, mem};
 
 pub(crate) use self::latch::Latch;
+use self::listeners::{Listener, Listeners, Seat};
 pub(crate) use self::waiters::Waiters;
 use crate::current::{self, LoopId};
-use crate::error::{Error, Rejected};
+use crate::error::{Error, Rejected, duplicate};
 use crate::spin::{SPIN_WINDOW, spin_while};
 use crate::sync::{Condvar, Mutex, Ordering, lock, wait_while};
 use crate::unwind;
@@ -34,16 +36,11 @@ enum Progress<T> {
     Taken,
 }
 
-enum Listener<T> {
-    Nobody,
-    Thread,
-    Future(Waker),
-    Callback(Box<dyn FnOnce(io::Result<T>) + Send>),
-}
-
 struct State<T> {
     progress: Progress<T>,
-    listener: Listener<T>,
+    listeners: Listeners<T>,
+    /// Set once the promise has been cloned. The result then stays, and each is given a copy.
+    copy: Option<fn(&T) -> T>,
 }
 
 struct Slot<T> {
@@ -55,9 +52,17 @@ struct Slot<T> {
 
 impl<T> State<T> {
     fn take_result(&mut self) -> Option<io::Result<T>> {
+        match (&self.progress, self.copy) {
+            (Progress::Resolved(Ok(value)), Some(copy)) => {
+                return Some(unwind::catch(|| copy(value)).map_err(io::Error::from));
+            }
+            (Progress::Resolved(Err(error)), Some(_)) => return Some(Err(duplicate(error))),
+            (Progress::Cancelled, _) => return Some(Err(Error::Cancelled.into())),
+            _ => {}
+        }
         match mem::replace(&mut self.progress, Progress::Taken) {
             Progress::Resolved(result) => Some(result),
-            Progress::Cancelled => Some(Err(Error::Cancelled.into())),
+
             Progress::Taken => {
                 Some(Err(io::Error::other("the promise's result was already taken")))
             }
@@ -81,17 +86,18 @@ impl<T> Slot<T> {
             return None;
         }
         let before = mem::replace(&mut state.progress, outcome);
-        let listener = mem::replace(&mut state.listener, Listener::Nobody);
-        let for_callback = matches!(listener, Listener::Callback(_)).then(|| state.take_result());
+        let listeners = state.listeners.take();
         drop(state);
         self.done.store(true, Ordering::Release);
-        match (listener, for_callback.flatten()) {
-            (Listener::Thread, _) => self.resolved.notify_one(),
-            (Listener::Future(waker), _) => unwind::catch_and_log("a waker", || waker.wake()),
-            (Listener::Callback(callback), Some(result)) => {
-                unwind::catch_and_log("a promise's listener", || callback(result));
+        for listener in listeners {
+            match listener {
+                Listener::Thread => self.resolved.notify_all(),
+                Listener::Future(waker) => unwind::catch_and_log("a waker", || waker.wake()),
+                Listener::Callback(callback) => {
+                    let Some(result) = lock(&self.state).take_result() else { continue };
+                    unwind::catch_and_log("a promise's listener", || callback(result));
+                }
             }
-            _ => {}
         }
         Some(before)
     }
@@ -103,6 +109,9 @@ impl<T> Slot<T> {
 /// It always resolves. If the work is refused, panics or is dropped by a loop that ends, the error
 /// says so. Dropping a promise does not cancel the work.
 ///
+/// For several listeners, clone it: each clone gets a copy of the result, and any can cancel the work.
+/// To make one that your own code resolves, call [`pair`](Self::pair).
+///
 /// ```
 /// let group = netloop::EventLoopGroup::new()?;
 /// assert_eq!(group.submit(|_, _| 6 * 7).wait()?, 42);
@@ -113,14 +122,38 @@ pub struct Promise<T> {
     slot: Arc<Slot<T>>,
     /// The loop that must run for it to resolve, if there is just one.
     resolved_by: Option<LoopId>,
+    seat: Seat,
 }
 
 impl<T> Promise<T> {
+    /// Makes a promise, and the half that resolves it from any thread.
+    ///
+    /// A loop that waits for it with [`when`](crate::Context::when) gets the result however full its task
+    /// queue is, so this is also the way back from another loop.
+    ///
+    /// ```
+    /// let (promise, resolver) = netloop::Promise::pair();
+    /// let second = promise.clone();
+    /// std::thread::spawn(move || resolver.resolve(Ok(42)));
+    /// assert_eq!((promise.wait()?, second.wait()?), (42, 42));
+    /// # std::io::Result::Ok(())
+    /// ```
+    pub fn pair() -> (Promise<T>, Resolver<T>) {
+        Promise::new(None)
+    }
+
     pub(crate) fn new(resolved_by: Option<LoopId>) -> (Promise<T>, Resolver<T>) {
-        let state = State { progress: Progress::Waiting(None), listener: Listener::Nobody };
+        let state = State {
+            progress: Progress::Waiting(None),
+            listeners: Listeners::default(),
+            copy: None,
+        };
         let (done, resolved) = (AtomicBool::new(false), Condvar::new());
         let slot = Arc::new(Slot { state: Mutex::new(state), done, resolved });
-        (Promise { slot: Arc::clone(&slot), resolved_by }, Resolver(Some(slot)))
+        (
+            Promise { slot: Arc::clone(&slot), resolved_by, seat: Seat::default() },
+            Resolver(Some(slot)),
+        )
     }
 
     pub(crate) fn resolved(result: io::Result<T>) -> Promise<T> {
@@ -163,7 +196,7 @@ impl<T> Promise<T> {
         }
         let mut state = lock(&self.slot.state);
         if state.is_pending() {
-            state.listener = Listener::Thread;
+            state.listeners.set(self.seat, Listener::Thread);
             state = wait_while(&self.slot.resolved, state, timeout, |state| state.is_pending());
         }
         state.take_result()
@@ -189,7 +222,7 @@ impl<T> Promise<T> {
                 drop(state);
                 listener(result);
             }
-            None => state.listener = Listener::Callback(Box::new(listener)),
+            None => state.listeners.set(self.seat, Listener::Callback(Box::new(listener))),
         }
     }
 
@@ -214,9 +247,27 @@ impl<T> Future for Promise<T> {
         match state.take_result() {
             Some(result) => Poll::Ready(result),
             None => {
-                state.listener = Listener::Future(cx.waker().clone());
+                state.listeners.set(self.seat, Listener::Future(cx.waker().clone()));
                 Poll::Pending
             }
+        }
+    }
+}
+
+impl<T: Clone> Clone for Promise<T> {
+    fn clone(&self) -> Self {
+        let mut state = lock(&self.slot.state);
+        state.copy = Some(T::clone);
+        let seat = state.listeners.new_seat();
+        Promise { slot: Arc::clone(&self.slot), resolved_by: self.resolved_by, seat }
+    }
+}
+
+impl<T> Drop for Promise<T> {
+    fn drop(&mut self) {
+        // Clones that each wait a while and give up must not pile up.
+        if self.seat != Seat::default() {
+            lock(&self.slot.state).listeners.leave(self.seat);
         }
     }
 }
@@ -227,8 +278,10 @@ impl<T> fmt::Debug for Promise<T> {
     }
 }
 
-/// The producing half of a [`Promise`]. Dropped unused, it resolves that as cancelled.
-pub(crate) struct Resolver<T>(Option<Arc<Slot<T>>>);
+/// The producing half of a [`Promise`], from [`Promise::pair`]. Dropped unused, it resolves that as
+/// [`Error::Cancelled`].
+#[must_use = "dropping it cancels the promise"]
+pub struct Resolver<T>(Option<Arc<Slot<T>>>);
 
 impl<T> Resolver<T> {
     /// Passes the point where the work can be cancelled. Returns `false` if it has been.
@@ -252,22 +305,29 @@ impl<T> Resolver<T> {
         })
     }
 
-    pub(crate) fn is_cancelled(&self) -> bool {
+    /// Returns whether the promise has been [cancelled](Promise::cancel), so that no result is wanted.
+    pub fn is_cancelled(&self) -> bool {
         self.0.as_ref().is_some_and(|slot| !lock(&slot.state).is_pending())
     }
 
     /// Whether anyone can still learn the result.
     fn is_awaited(&self) -> bool {
         self.0.as_ref().is_some_and(|slot| {
-            Arc::strong_count(slot) > 1
-                || matches!(lock(&slot.state).listener, Listener::Callback(_))
+            Arc::strong_count(slot) > 1 || lock(&slot.state).listeners.has_callback()
         })
     }
 
-    pub(crate) fn resolve(mut self, result: io::Result<T>) {
+    /// Resolves the promise, unless it has been cancelled. Its listeners run on this thread.
+    pub fn resolve(mut self, result: io::Result<T>) {
         if let Some(slot) = self.0.take() {
             slot.resolve_if(State::is_pending, Progress::Resolved(result));
         }
+    }
+}
+
+impl<T> fmt::Debug for Resolver<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Resolver").finish_non_exhaustive()
     }
 }
 

@@ -12,7 +12,7 @@ use self::network::{Network, Pipe};
 use crate::channel::{ChannelId, ChannelOptions, Handler, Out};
 use crate::event_loop::{Clock, Context, EventLoop, LoopOptions, Select};
 use crate::sync::{Mutex, lock};
-use crate::wire::{Address, MemoryPipe, Transport};
+use crate::wire::{Address, MemoryPipe, TestDatagram, Transport};
 
 /// A loop that has not come to rest after this many turns never will.
 const MOST_TURNS: usize = 1_000_000;
@@ -25,7 +25,7 @@ const MOST_TURNS: usize = 1_000_000;
 /// # Panics
 ///
 /// A method panics if user code on the loop does, if the loop never comes to rest, or if it is given
-/// another loop's id. It cannot listen, or use datagram sockets.
+/// another loop's id. It cannot listen, or watch or adopt real descriptors.
 ///
 /// ```
 /// use std::{io, time::Duration};
@@ -67,6 +67,8 @@ impl<S> TestLoop<S> {
         let mut event_loop = EventLoop::with_clock(state, &options, Clock::manual())
             .expect("these options are valid");
         event_loop.set_stand_in(Box::new(network.clone()));
+        let ports = network.clone();
+        event_loop.set_datagram_stand_in(Box::new(move |address| ports.bind(address)));
         TestLoop { event_loop, network }
     }
 
@@ -162,6 +164,34 @@ impl<S> TestLoop<S> {
     #[track_caller]
     pub fn was_reset<M: ?Sized>(&self, id: ChannelId<M>) -> bool {
         lock(&self.pipe(id)).was_reset
+    }
+
+    /// Sends a datagram to the socket that code on the loop has [bound](Context::bind_datagram) at its `to`.
+    /// Returns whether there is one that hears its sender.
+    ///
+    /// ```
+    /// # use netloop::{DatagramHandler, DatagramSocket, Packet, TestDatagram, TestLoop};
+    /// # struct Echo;
+    /// # impl DatagramHandler for Echo {
+    /// #     fn on_packet(&mut self, socket: &mut DatagramSocket, _: &mut (), packet: Packet) -> std::io::Result<()> {
+    /// #         socket.send_to(packet.data, packet.from) } }
+    /// let mut test = TestLoop::new(());
+    /// test.with(|cx, _| cx.bind_datagram("0.0.0.0:53", Echo))?;
+    /// test.feed_datagram(TestDatagram::new("192.0.2.1:4000", "192.0.2.2:53", "hi"));
+    /// assert_eq!(test.datagrams(), [TestDatagram::new("192.0.2.2:53", "192.0.2.1:4000", "hi")]);
+    /// # std::io::Result::Ok(())
+    /// ```
+    #[track_caller]
+    pub fn feed_datagram(&mut self, datagram: TestDatagram) -> bool {
+        datagram.from.to_raw().expect("a datagram needs a sender");
+        let is_taken = self.network.deliver(datagram);
+        self.run();
+        is_taken
+    }
+
+    /// Takes what the loop's datagram sockets have sent since the last call.
+    pub fn datagrams(&mut self) -> Vec<TestDatagram> {
+        self.network.take_sent()
     }
 
     /// Moves the clock on, stopping at each timer on the way.

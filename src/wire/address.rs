@@ -11,7 +11,8 @@ use crate::sys::socket::{self, SockAddr, Socket};
 
 /// Where to listen, connect or send.
 ///
-/// Text converts to an IP address if it is one, and otherwise to a host name. A [`Path`] converts to
+/// Text converts to an IP address if it is one, and otherwise to a host name. `:80` and `*:80` are every
+/// interface, of both families where one socket can serve them, and `[fe80::1%eth0]:80` names an interface. A [`Path`] converts to
 /// a Unix address; text never does, so that a name from a peer cannot reach a local socket.
 ///
 /// ```
@@ -53,8 +54,15 @@ impl Address {
     pub(crate) fn to_raw(&self) -> io::Result<SockAddr> {
         match self {
             Address::Ip(address) => Ok((*address).into()),
-            Address::Unix(path) => SockAddr::unix(path)
-                .map_err(|_| invalid("the path is too long for a Unix socket's address")),
+            Address::Unix(path) => match path.as_os_str().as_encoded_bytes() {
+                [] => Err(invalid("a Unix socket's path is empty")),
+                // The kernel would stop at it, and reach another socket.
+                [1..=255, rest @ ..] if rest.contains(&0) => {
+                    Err(invalid("a Unix socket's path holds a NUL"))
+                }
+                _ => SockAddr::unix(path)
+                    .map_err(|_| invalid("the path is too long for a Unix socket's address")),
+            },
             Address::Host(_) => Err(invalid("this takes an IP address and port, not a host name")),
             Address::Unnamed => Err(invalid("the address is unnamed")),
         }
@@ -64,13 +72,36 @@ impl Address {
         matches!(self, Address::Host(_))
     }
 
+    /// What to connect to, for an address that is no name. Every interface stands for this host.
+    pub(crate) fn to_dial(&self) -> Vec<Address> {
+        match self.socket_addr().filter(|it| it.ip() == Ipv6Addr::UNSPECIFIED).map(|it| it.port()) {
+            Some(port) => {
+                vec![(Ipv6Addr::LOCALHOST, port).into(), (Ipv4Addr::LOCALHOST, port).into()]
+            }
+            None => vec![self.clone()],
+        }
+    }
+
     /// Returns what the address stands for: at least one thing. Blocks for a host name.
     pub(crate) fn resolve(&self) -> io::Result<Vec<Address>> {
         let Address::Host(host) = self else { return Ok(vec![self.clone()]) };
-        if host.rsplit_once(':').is_none_or(|(_, port)| port.parse::<u16>().is_err()) {
+        let Some((name, port)) = split_port(host).filter(|_| !host.contains('/')) else {
             return Err(invalid("expected HOST:PORT, with a port from 0 to 65535"));
+        };
+        if let Some((_, zone)) = name.trim_end_matches(']').split_once('%') {
+            return Err(invalid(format!(
+                "no network interface is named {zone:?}, or the address is not in brackets"
+            )));
         }
-        let found: Vec<Address> = host.to_socket_addrs()?.map(Address::Ip).collect();
+        if name.contains([':', '[']) {
+            return Err(invalid("expected HOST:PORT, or an IPv6 address as [ADDRESS]:PORT"));
+        }
+        let mut found = Vec::new();
+        for address in (name, port).to_socket_addrs()?.map(Address::Ip) {
+            if !found.contains(&address) {
+                found.push(address);
+            }
+        }
         if found.is_empty() {
             return Err(io::Error::new(io::ErrorKind::NotFound, "the name has no address"));
         }
@@ -93,6 +124,25 @@ impl Address {
         }
         Ok(SocketFile::identify(path).map(|identity| SocketFile { path: path.clone(), identity }))
     }
+}
+
+fn split_port(text: &str) -> Option<(&str, u16)> {
+    let (host, port) = text.rsplit_once(':')?;
+    Some((host.trim(), port.trim().parse().ok()?))
+}
+
+/// `None` if it is a name, or nothing that we know. An IPv6 address is in brackets.
+fn parse_ip(host: &str, port: u16) -> Option<SocketAddr> {
+    let Some(inner) = host.strip_prefix('[').and_then(|it| it.strip_suffix(']')) else {
+        return Some(match host {
+            "" | "*" if socket::has_dual_stack() => (Ipv6Addr::UNSPECIFIED, port).into(),
+            "" | "*" => (Ipv4Addr::UNSPECIFIED, port).into(),
+            _ => (host.parse::<Ipv4Addr>().ok()?, port).into(),
+        });
+    };
+    let (ip, zone) = inner.trim().split_once('%').unwrap_or((inner.trim(), "0"));
+    let interface = zone.parse().ok().or_else(|| socket::interface_index(zone))?;
+    Some(SocketAddrV6::new(ip.parse().ok()?, port, 0, interface).into())
 }
 
 fn is_stale(path: &Path, raw: &SockAddr) -> bool {
@@ -142,15 +192,18 @@ impl fmt::Display for Address {
 impl From<&str> for Address {
     fn from(text: &str) -> Address {
         let text = text.trim();
-        text.parse().map_or_else(|_| Address::Host(text.into()), Address::Ip)
+        let ip = split_port(text).and_then(|(host, port)| parse_ip(host, port));
+        ip.map_or_else(|| Address::Host(text.into()), Address::Ip)
     }
 }
 
 impl From<(&str, u16)> for Address {
     fn from((host, port): (&str, u16)) -> Address {
-        match host.trim().parse::<IpAddr>() {
-            Ok(ip) => (ip, port).into(),
-            Err(_) => format!("{}:{port}", host.trim()).into(),
+        match host.trim() {
+            host if host.contains(':') && !host.starts_with('[') => {
+                format!("[{host}]:{port}").into()
+            }
+            host => format!("{host}:{port}").into(),
         }
     }
 }

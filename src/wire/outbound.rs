@@ -79,6 +79,14 @@ pub(crate) enum Progress {
     Starved,
 }
 
+/// Where a flush stops.
+#[derive(Clone, Copy)]
+pub(crate) struct Quota {
+    /// The channel's share of the loop's time, in bytes. Each send counts for some too.
+    pub(crate) share: usize,
+    pub(crate) most_bytes: usize,
+}
+
 /// The front of the queue, for a layer to encode.
 pub(crate) enum Piece<'a> {
     Bytes(&'a [u8]),
@@ -189,6 +197,29 @@ impl Outbound {
         }
     }
 
+    /// Moves all of `other` to the end.
+    pub(crate) fn append(&mut self, other: &mut Outbound) {
+        while let Some(segment) = other.pop_front() {
+            self.push(segment);
+        }
+        self.put(&other.tail);
+        other.tail.clear();
+    }
+
+    /// All that it holds, if that is only copied bytes.
+    pub(crate) fn as_plain_bytes(&self) -> Option<&[u8]> {
+        self.segments.is_empty().then_some(&self.tail)
+    }
+
+    pub(crate) fn clear_plain_bytes(&mut self) {
+        self.tail.clear();
+    }
+
+    #[inline]
+    pub(crate) fn note_write(&mut self, len: usize) {
+        self.longest_write = self.longest_write.max(len);
+    }
+
     /// `bytes` is not empty.
     pub(crate) fn put_with_fd(&mut self, bytes: &[u8], fd: OwnedFd) {
         self.push(Segment::WithFd(Bytes::copy_from_slice(bytes), fd));
@@ -291,19 +322,20 @@ impl Outbound {
         }
     }
 
-    /// Sends what the transport will take, until `sent` has reached `share`. Adds the bytes sent to
+    /// Sends what the transport will take, until `sent` has reached the quota. Adds the bytes sent to
     /// `sent`, and the marks that were passed to `marks`.
     #[inline(always)]
     pub(crate) fn flush(
         &mut self,
         transport: &Transport,
         sent: &mut usize,
-        share: usize,
+        quota: Quota,
         marks: &mut Vec<u64>,
     ) -> io::Result<Progress> {
         let mut sends = 0;
         while !self.is_empty() {
-            let left = share.saturating_sub(*sent + sends * SEND_WEIGHT).min(MAX_TRANSFER_BYTES);
+            let left = quota.share.saturating_sub(*sent + sends * SEND_WEIGHT);
+            let left = left.min(quota.most_bytes - *sent).min(MAX_TRANSFER_BYTES);
             let outcome = match self.segments.front() {
                 Some(&Segment::Mark(tag)) => {
                     marks.push(tag);
@@ -367,7 +399,8 @@ impl Outbound {
     fn send_special(&mut self, transport: &Transport, left: usize) -> io::Result<(usize, bool)> {
         match self.segments.front_mut() {
             Some(Segment::WithFd(bytes, fd)) => {
-                let count = ancillary::send_with_fd(transport.socket()?, bytes, fd.as_fd())?;
+                let offered = &bytes[..bytes.len().min(left)];
+                let count = ancillary::send_with_fd(transport.socket()?, offered, fd.as_fd())?;
                 let rest = bytes.slice(count..);
                 self.pop_front();
                 self.push_front(Segment::Bytes(rest, count));
@@ -457,6 +490,8 @@ mod tests {
     use crate::sync::{Mutex, lock};
     use crate::wire::MemoryPipe;
 
+    const UNLIMITED: Quota = Quota { share: usize::MAX, most_bytes: usize::MAX };
+
     #[test]
     fn agrees_with_a_byte_vector() {
         let source = std::env::current_exe().unwrap();
@@ -497,14 +532,14 @@ mod tests {
                 }
                 assert!(queue.backlog() >= expected.len() - sent, "seed {seed}");
                 lock(&pipe).window = sent + [0, 1, 500, 200_000][random.usize(..4)];
-                queue.flush(&transport, &mut sent, usize::MAX, &mut marks).unwrap();
+                queue.flush(&transport, &mut sent, UNLIMITED, &mut marks).unwrap();
                 assert!(
                     marks.last().is_none_or(|&position| position <= sent as u64),
                     "seed {seed}"
                 );
             }
             lock(&pipe).window = usize::MAX;
-            while queue.flush(&transport, &mut sent, usize::MAX, &mut marks).unwrap()
+            while queue.flush(&transport, &mut sent, UNLIMITED, &mut marks).unwrap()
                 != Progress::Done
             {}
             assert!(lock(&pipe).output == expected, "seed {seed}");

@@ -13,13 +13,13 @@ use std::os::fd::AsRawFd;
 
 pub(crate) use socket2::{Domain, SockAddr, Socket, Type};
 
-pub(super) use self::options::set_int_option;
+pub(super) use self::options::{int_option, set_int_option};
 pub(crate) use self::options::{
     prepare_adopted, set_balanced_reuse_port, set_buffer_size, set_keep_alive, unless_over,
 };
 pub(crate) use self::queries::{
-    has_had_peer, is_abandoned, is_listening, is_plain_tcp, is_ready, unacknowledged_bytes,
-    unix_path, unread_bytes, unsent_bytes,
+    has_dual_stack, has_had_peer, interface_index, is_abandoned, is_listening, is_plain_tcp,
+    is_ready, unacknowledged_bytes, unix_path, unread_bytes, unsent_bytes,
 };
 use super::{Interest, check, retry_interrupted};
 
@@ -85,6 +85,13 @@ pub(crate) fn accept(listener: &Socket) -> Result<(Socket, SockAddr), AcceptErro
     })
 }
 
+/// Whether a socket could not be made or bound because the host has no such address or family.
+pub(crate) fn is_not_of_this_host(error: &io::Error) -> bool {
+    let is_family =
+        matches!(error.raw_os_error(), Some(libc::EAFNOSUPPORT | libc::EPROTONOSUPPORT));
+    is_family || error.kind() == io::ErrorKind::AddrNotAvailable
+}
+
 pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
 }
@@ -119,7 +126,17 @@ pub(crate) fn connect(socket: &Socket, address: &SockAddr) -> io::Result<Connect
 
 /// Returns whether the socket is connected yet, or why it never will be.
 pub(crate) fn connect_result(socket: &Socket) -> io::Result<bool> {
-    if socket.peer_addr().is_ok() {
+    if let Ok(peer) = socket.peer_addr() {
+        // With nobody at a local port, the kernel may pick that port for our end, and TCP then connects the
+        // socket to itself.
+        if peer
+            .as_socket()
+            .is_some_and(|peer| socket.local_addr().is_ok_and(|it| it.as_socket() == Some(peer)))
+        {
+            // So that the port is free at once.
+            _ = socket.set_linger(Some(std::time::Duration::ZERO));
+            return Err(io::Error::from_raw_os_error(libc::ECONNREFUSED));
+        }
         return Ok(true);
     }
     // It also has no peer once a Unix one has left, and while Fast Open waits for the first write.

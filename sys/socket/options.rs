@@ -29,6 +29,18 @@ pub(in crate::sys) fn set_int_option(
     .map(drop)
 }
 
+pub(in crate::sys) fn int_option(
+    socket: &Socket,
+    (level, name): (libc::c_int, libc::c_int),
+) -> io::Result<libc::c_int> {
+    let (mut value, mut size) = (0, size_of::<libc::c_int>() as libc::socklen_t);
+    // SAFETY: it writes at most `size` bytes, which the value has.
+    check(unsafe {
+        libc::getsockopt(socket.as_raw_fd(), level, name, (&raw mut value).cast(), &raw mut size)
+    })?;
+    Ok(value)
+}
+
 /// Gives a socket that was made elsewhere the flags that [`open`](super::open) sets.
 pub(crate) fn prepare_adopted(socket: &Socket) -> io::Result<()> {
     #[cfg(nosigpipe)]

@@ -34,6 +34,16 @@ pub(crate) fn is_abandoned(address: &SockAddr) -> bool {
     answer.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
 }
 
+/// Whether one socket on `[::]` can hear IPv4 too. OpenBSD and DragonFly refuse, and a host may have no IPv6.
+pub(crate) fn has_dual_stack() -> bool {
+    open(Domain::IPV6, Type::DGRAM).is_ok_and(|probe| probe.set_only_v6(false).is_ok())
+}
+
+/// Returns the index of the network interface with this name.
+pub(crate) fn interface_index(name: &str) -> Option<u32> {
+    nix::net::if_::if_nametoindex(name).ok()
+}
+
 /// Makes an `ioctl` request, named in `libc`, that writes one `int`.
 macro_rules! count_by_ioctl {
     ($socket:expr, $request:ident) => {{
@@ -58,13 +68,7 @@ pub(crate) fn unacknowledged_bytes(socket: &Socket) -> Option<usize> {
     #[cfg(any(target_os = "freebsd", target_os = "netbsd"))]
     return count_by_ioctl!(socket, FIONWRITE);
     #[cfg(target_os = "macos")]
-    {
-        let (mut count, mut size) = (0 as libc::c_int, size_of::<libc::c_int>() as libc::socklen_t);
-        let (fd, level, to) = (socket.as_raw_fd(), libc::SOL_SOCKET, (&raw mut count).cast());
-        // SAFETY: this option writes one `int`, and `size` says so.
-        let result = unsafe { libc::getsockopt(fd, level, libc::SO_NWRITE, to, &raw mut size) };
-        check(result).ok().and_then(|_| count.try_into().ok())
-    }
+    return super::int_option(socket, (libc::SOL_SOCKET, libc::SO_NWRITE)).ok()?.try_into().ok();
     #[cfg(not(send_queue_size))]
     {
         _ = socket;

@@ -77,7 +77,7 @@ fn what_came_before_a_failure_is_still_delivered() {
     test.feed(a, b"last words");
     test.reset(a);
     assert_eq!(read_all(&mut test, b), b"last words");
-    assert_eq!(log.closed(), Io(ErrorKind::ConnectionAborted));
+    assert_eq!(log.closed(), Io(ErrorKind::ConnectionReset));
 }
 
 #[test]

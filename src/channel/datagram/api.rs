@@ -2,198 +2,25 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::{Deref, DerefMut};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
 use std::{fmt, io};
 
-use super::endpoint::{Endpoint, Fate};
-use super::{DatagramOptions, DatagramPeer, Packet};
-use crate::channel::phase::{Drain, Phase};
-use crate::channel::socket_options::set_buffer_sizes;
+use super::DatagramPeer;
+use super::endpoint::{Endpoint, Fate, Pressure};
 use crate::current::LoopId;
-use crate::error::{Describe, Error, invalid};
+use crate::error::Describe;
 use crate::event_loop::Context;
 use crate::pipeline::CloseReason;
-use crate::sys::socket::{self, Domain, Socket, Type};
+use crate::sys::marks::Ecn;
 use crate::table::Key;
-use crate::wire::{Address, SocketFile};
-
-/// Linux charges what a Unix peer has not read to the sender. With systemd's queues of 512, one deaf
-/// peer would fill the default buffer, however short its datagrams.
-const UNIX_SEND_BUFFER: usize = 4 << 20;
+use crate::wire::Address;
 
 /// Names a datagram socket on its loop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct DatagramId {
-    owner: LoopId,
-    key: Key,
-}
-
-/// What a datagram socket does, on a loop whose state is `S`.
-///
-/// One socket serves many peers, so an error does not close it. A panic does.
-///
-/// ```
-/// use std::{io, net::UdpSocket};
-/// use netloop::{DatagramSocket, DatagramHandler, EventLoop, Packet};
-///
-/// struct Echo;
-///
-/// impl DatagramHandler for Echo {
-///     fn on_packet(&mut self, socket: &mut DatagramSocket, _: &mut (), packet: Packet) -> io::Result<()> {
-///         socket.send_to(packet.data, packet.from)
-///     }
-/// }
-///
-/// let mut event_loop = EventLoop::new(())?;
-/// let id = event_loop.bind_datagram("127.0.0.1:0", Echo)?;
-/// let address = event_loop.datagram(id)?.local_address()?.socket_addr().unwrap();
-///
-/// let client = UdpSocket::bind("127.0.0.1:0")?;
-/// client.send_to(b"ping", address)?;
-/// event_loop.turn(None)?;
-/// assert_eq!(client.recv(&mut [0; 16])?, 4);
-/// # io::Result::Ok(())
-/// ```
-#[allow(unused_variables, reason = "the names are documentation")]
-pub trait DatagramHandler<S: 'static = ()>: 'static {
-    /// The socket is on its loop. This comes once, before anything else. An error goes to
-    /// [`on_error`](Self::on_error).
-    fn on_open(&mut self, socket: &mut DatagramSocket<'_, S>, state: &mut S) -> io::Result<()> {
-        Ok(())
-    }
-
-    /// A datagram has arrived. An error goes to [`on_error`](Self::on_error).
-    fn on_packet(
-        &mut self,
-        socket: &mut DatagramSocket<'_, S>,
-        state: &mut S,
-        packet: Packet<'_>,
-    ) -> io::Result<()>;
-
-    /// A datagram could not be sent, or was refused by its peer, or a callback failed. By default
-    /// this is logged at the debug level.
-    fn on_error(&mut self, socket: &mut DatagramSocket<'_, S>, state: &mut S, error: &io::Error) {
-        log::debug!("datagram socket: {error}");
-    }
-
-    /// The loop is shutting down, and the datagrams that had arrived have been delivered. By default
-    /// this closes the socket. An error goes to [`on_error`](Self::on_error).
-    fn on_drain(&mut self, socket: &mut DatagramSocket<'_, S>, state: &mut S) -> io::Result<()> {
-        socket.close();
-        Ok(())
-    }
-
-    /// The socket has closed. This comes exactly once, and last. By default a failure is logged.
-    fn on_close(&mut self, cx: &mut Context<S>, state: &mut S, reason: CloseReason) {
-        if let Some(error) = reason.error() {
-            log::warn!("datagram socket closed: {error}");
-        }
-    }
-}
-
-impl<S> Context<S> {
-    /// Binds a UDP or Unix datagram socket on this loop, with the default options. One on `[::]` also
-    /// hears IPv4, on every system that allows it.
-    ///
-    /// # Errors
-    ///
-    /// The address is taken or is a host name, or the loop has shut down.
-    pub fn bind_datagram(
-        &mut self,
-        address: impl Into<Address>,
-        handler: impl DatagramHandler<S>,
-    ) -> io::Result<DatagramId> {
-        self.bind_datagram_with(address, &DatagramOptions::new(), handler)
-    }
-
-    /// Like [`bind_datagram`](Self::bind_datagram), with options, which may be refused.
-    pub fn bind_datagram_with(
-        &mut self,
-        address: impl Into<Address>,
-        options: &DatagramOptions,
-        handler: impl DatagramHandler<S>,
-    ) -> io::Result<DatagramId> {
-        let address = address.into();
-        let bind = || {
-            let domain = address.to_raw()?.domain();
-            let socket = socket::open(domain, Type::DGRAM)?;
-            match domain {
-                Domain::UNIX => set_buffer_sizes(&socket, Some(UNIX_SEND_BUFFER), None)?,
-                // Systems differ in their default, and OpenBSD and DragonFly refuse.
-                Domain::IPV6 => _ = socket.set_only_v6(false),
-                _ => {}
-            }
-            options.apply(&socket)?;
-            Ok((address.bind(&socket)?, socket))
-        };
-        bind()
-            .and_then(|(file, socket)| self.add_datagram(socket, file, options, handler))
-            .describe(format_args!("bind {address}"))
-    }
-
-    /// Takes a [`UdpSocket`](std::net::UdpSocket), a
-    /// [`UnixDatagram`](std::os::unix::net::UnixDatagram) or an inherited descriptor, with the default
-    /// options. [`DatagramSocket::detach`] gives it back.
-    ///
-    /// # Errors
-    ///
-    /// It is not such a socket, or the loop has shut down. The descriptor is closed.
-    pub fn register_datagram(
-        &mut self,
-        socket: impl Into<OwnedFd>,
-        handler: impl DatagramHandler<S>,
-    ) -> io::Result<DatagramId> {
-        self.register_datagram_with(socket, &DatagramOptions::new(), handler)
-    }
-
-    /// Like [`register_datagram`](Self::register_datagram), with options, which may be refused.
-    pub fn register_datagram_with(
-        &mut self,
-        socket: impl Into<OwnedFd>,
-        options: &DatagramOptions,
-        handler: impl DatagramHandler<S>,
-    ) -> io::Result<DatagramId> {
-        let socket = Socket::from(socket.into());
-        let prepare = || match socket.r#type()? {
-            Type::DGRAM => socket::prepare_adopted(&socket).and_then(|()| options.apply(&socket)),
-            _ => Err(invalid("it is not a datagram socket")),
-        };
-        prepare()
-            .and_then(|()| self.add_datagram(socket, None, options, handler))
-            .describe("register a datagram socket")
-    }
-
-    fn add_datagram<H: DatagramHandler<S>>(
-        &mut self,
-        socket: Socket,
-        file: Option<SocketFile>,
-        options: &DatagramOptions,
-        handler: H,
-    ) -> io::Result<DatagramId> {
-        self.check_open()?;
-        let endpoint =
-            Endpoint::new(socket, file, *options, Box::new(handler), std::any::type_name::<H>())?;
-        let drain = if self.is_serving() { Drain::NotBegun } else { Drain::Reading };
-        let (channels, selector) = self.channels_and_selector();
-        let key = channels.datagrams.insert(endpoint, selector)?;
-        channels.datagrams.change(key, |endpoint| endpoint.drain = drain);
-        Ok(DatagramId { owner: self.loop_id(), key })
-    }
-
-    /// Lends a datagram socket of this loop.
-    ///
-    /// # Errors
-    ///
-    /// It has closed, or belongs to another loop.
-    pub fn datagram(&mut self, id: DatagramId) -> io::Result<DatagramSocket<'_, S>> {
-        self.check_owner(id.owner)?;
-        match self.channels().datagrams.endpoints.get(id.key) {
-            Some(endpoint) if endpoint.phase() != Phase::Ended => {
-                Ok(DatagramSocket { cx: self, key: id.key })
-            }
-            _ => Err(Error::Closed.into()),
-        }
-    }
+    pub(super) owner: LoopId,
+    pub(super) key: Key,
 }
 
 /// A datagram socket, lent by a loop whose state is `S`. It dereferences to the loop's [`Context`].
@@ -220,25 +47,37 @@ impl<S> DatagramSocket<'_, S> {
     /// # Errors
     ///
     /// It is too long for UDP, `to` is a host name or unnamed, the queue is
-    /// [full](DatagramOptions::max_output), or the socket is closed. A later failure goes to
-    /// [`on_error`](DatagramHandler::on_error).
+    /// [full](super::DatagramOptions::max_output), or the socket is closed. A later failure goes to
+    /// [`on_error`](super::DatagramHandler::on_error).
     #[inline]
     pub fn send_to(&mut self, data: &[u8], to: impl Into<DatagramPeer>) -> io::Result<()> {
+        self.send_with_ecn(data, to, Ecn::NotEct)
+    }
+
+    /// Like [`send_to`](Self::send_to), with a congestion mark. The service class beside it is what the socket
+    /// had at the first such send. NetBSD, OpenBSD and DragonFly mark only over IPv6.
+    #[inline]
+    pub fn send_with_ecn(
+        &mut self,
+        data: &[u8],
+        to: impl Into<DatagramPeer>,
+        ecn: Ecn,
+    ) -> io::Result<()> {
         let to = to.into();
         if to.address.socket_addr().is_none() {
             to.address.to_raw().describe(format_args!("send a datagram to {to}"))?;
         }
-        self.queue(data, Some(to))
+        self.queue(data, (Some(to), ecn))
     }
 
     /// Like [`send_to`](Self::send_to), to the peer given to [`set_peer`](Self::set_peer).
     #[inline]
     pub fn send(&mut self, data: &[u8]) -> io::Result<()> {
-        self.queue(data, None)
+        self.queue(data, (None, Ecn::NotEct))
     }
 
     #[inline]
-    fn queue(&mut self, data: &[u8], to: Option<DatagramPeer>) -> io::Result<()> {
+    fn queue(&mut self, data: &[u8], to: (Option<DatagramPeer>, Ecn)) -> io::Result<()> {
         let channels = self.cx.channels();
         channels.datagrams.send(self.key, data, to, &channels.account)
     }
@@ -253,12 +92,38 @@ impl<S> DatagramSocket<'_, S> {
         let peer = peer.into();
         self.cx.flush_datagrams(self.key, self.cx.turn_began(), false);
         while self.cx.flush_next_step(self.key) {}
-        let connected = match self.endpoint().queue.is_empty() {
-            true => peer.to_raw().and_then(|raw| self.endpoint().socket.connect(&raw)),
+        let connect = |endpoint: &mut Endpoint<S>| match endpoint.queue.is_empty() {
+            true => endpoint.port.connect(&peer),
             false => Err(io::Error::new(io::ErrorKind::WouldBlock, "datagrams are still queued")),
         };
-        self.cx.channels().datagrams.change(self.key, |it| it.queue.note_peer(&it.socket));
+        let connected = self.cx.channels().datagrams.change(self.key, connect).unwrap_or(Ok(()));
         connected.describe(format_args!("connect to {peer}"))
+    }
+
+    /// Returns whether the socket takes datagrams and its queue is within the
+    /// [water marks](super::DatagramOptions::water_marks). A producer stops when it is not, and goes on in
+    /// [`on_writability`](super::DatagramHandler::on_writability). That also shares the loop.
+    #[inline]
+    pub fn is_writable(&self) -> bool {
+        self.endpoint().is_open() && self.endpoint().pressure == Pressure::Writable
+    }
+
+    /// Has [`on_timer`](super::DatagramHandler::on_timer) called after `delay`, in place of any earlier setting.
+    pub fn set_timer(&mut self, delay: Duration) {
+        if self.endpoint().timer.is_some_and(|timer| self.cx.reset_timer(timer, delay)) {
+            return;
+        }
+        let key = self.key;
+        let timer = self.cx.schedule(delay, move |cx, state| {
+            cx.open_datagram(state, key);
+            cx.tell_datagram(state, key, |handler, socket, state| handler.on_timer(socket, state));
+        });
+        self.cx.endpoint(key).into_iter().for_each(|endpoint| endpoint.timer = Some(timer));
+    }
+
+    /// Undoes [`set_timer`](Self::set_timer). Returns whether the timer was pending.
+    pub fn clear_timer(&mut self) -> bool {
+        self.endpoint().timer.is_some_and(|timer| self.cx.cancel_timer(timer))
     }
 
     /// Returns how many bytes are waiting for the kernel, with some for each datagram's bookkeeping.
@@ -269,22 +134,38 @@ impl<S> DatagramSocket<'_, S> {
     /// Joins a multicast group on the interface that has the address `interface`, or on the default
     /// one for [`Ipv4Addr::UNSPECIFIED`].
     pub fn join_multicast_v4(&mut self, group: Ipv4Addr, interface: Ipv4Addr) -> io::Result<()> {
-        membership("join", group, self.endpoint().socket.join_multicast_v4(&group, &interface))
+        membership(
+            "join",
+            group,
+            self.endpoint().port.socket().join_multicast_v4(&group, &interface),
+        )
     }
 
     /// Undoes [`join_multicast_v4`](Self::join_multicast_v4).
     pub fn leave_multicast_v4(&mut self, group: Ipv4Addr, interface: Ipv4Addr) -> io::Result<()> {
-        membership("leave", group, self.endpoint().socket.leave_multicast_v4(&group, &interface))
+        membership(
+            "leave",
+            group,
+            self.endpoint().port.socket().leave_multicast_v4(&group, &interface),
+        )
     }
 
     /// Joins a multicast group on the interface with this index, or on the default one for 0.
     pub fn join_multicast_v6(&mut self, group: Ipv6Addr, interface: u32) -> io::Result<()> {
-        membership("join", group, self.endpoint().socket.join_multicast_v6(&group, interface))
+        membership(
+            "join",
+            group,
+            self.endpoint().port.socket().join_multicast_v6(&group, interface),
+        )
     }
 
     /// Undoes [`join_multicast_v6`](Self::join_multicast_v6).
     pub fn leave_multicast_v6(&mut self, group: Ipv6Addr, interface: u32) -> io::Result<()> {
-        membership("leave", group, self.endpoint().socket.leave_multicast_v6(&group, interface))
+        membership(
+            "leave",
+            group,
+            self.endpoint().port.socket().leave_multicast_v6(&group, interface),
+        )
     }
 
     /// Receives nothing more until [`resume`](Self::resume). The rest of a batch that has already
@@ -305,7 +186,8 @@ impl<S> DatagramSocket<'_, S> {
     }
 
     /// Like [`close`](Self::close), but gives the socket back, in [`CloseReason::Detached`]. The
-    /// rest of a batch that has already been received is still delivered.
+    /// rest of a batch that has already been received is still delivered. So is all that has arrived,
+    /// if the kernel has been merging this socket's bursts: the next owner could not split them.
     pub fn detach(&mut self) {
         self.cx.channels().datagrams.change(self.key, |endpoint| endpoint.end(Fate::Detach));
     }
@@ -317,12 +199,12 @@ impl<S> DatagramSocket<'_, S> {
 
     /// Returns the socket's own address.
     pub fn local_address(&self) -> io::Result<Address> {
-        Ok(Address::from_raw(&self.endpoint().socket.local_addr()?))
+        self.endpoint().port.local_address()
     }
 
-    /// Lends the socket, for options that [`DatagramOptions`] does not have.
+    /// Lends the socket, for options that [`DatagramOptions`](super::DatagramOptions) does not have.
     pub fn fd(&self) -> BorrowedFd<'_> {
-        self.endpoint().socket.as_fd()
+        self.endpoint().port.socket().as_fd()
     }
 }
 

@@ -1,6 +1,7 @@
 //! One datagram socket: its state, and when its queue may be sent.
 
 use std::io;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use super::parked::LONGEST_HOLD_UP;
@@ -9,13 +10,13 @@ use super::{DatagramHandler, DatagramOptions, DatagramPeer};
 use crate::channel::dirty::DirtyMark;
 use crate::channel::memory::{Account, Charge, Load};
 use crate::channel::phase::{Awaits, Drain, Phase, RETRY_DELAY};
-use crate::error::{Describe, Error, invalid};
+use crate::error::{Error, invalid};
 use crate::event_loop::{Time, TimerId};
 use crate::pipeline::CloseReason;
+use crate::sys::Interest;
 use crate::sys::datagram::BATCH;
-use crate::sys::socket::{Domain, Socket};
-use crate::sys::{Interest, local_ip};
-use crate::wire::{Progress, SocketFile};
+use crate::sys::marks::Ecn;
+use crate::wire::{Port, Progress, SocketFile};
 
 /// From this much on, the queue is flushed without waiting for the turn's end.
 const EAGER_FLUSH_BYTES: usize = 256 * 1024;
@@ -36,15 +37,35 @@ pub(super) enum Reading {
     InTurn,
 }
 
+/// Whether the kernel merges the datagrams of a burst.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Merging {
+    /// Not before a burst has come: a socket that merges cannot be handed back with its input unread.
+    NotYet,
+    On,
+    Impossible,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Pressure {
+    Writable,
+    /// It has passed the high water mark, and the handler has not been told yet.
+    Untold,
+    Unwritable,
+}
+
 pub(super) struct Endpoint<S: 'static> {
-    pub(super) socket: Socket,
+    pub(super) port: Port,
     pub(super) file: Option<SocketFile>,
     /// Lifted out while it runs.
     pub(super) handler: Option<Box<dyn DatagramHandler<S>>>,
     pub(super) handler_name: &'static str,
     pub(super) options: DatagramOptions,
     longest_send: usize,
-    pub(super) is_wildcard: bool,
+    pub(super) merging: Merging,
+    pub(super) pressure: Pressure,
+    /// By `set_timer`.
+    pub(super) timer: Option<TimerId>,
     pub(super) queue: SendQueue,
     pub(super) awaits: Awaits,
     /// Since when the first datagram has been refused.
@@ -66,23 +87,23 @@ pub(super) struct Endpoint<S: 'static> {
 
 impl<S> Endpoint<S> {
     pub(super) fn new(
-        socket: Socket,
+        port: Port,
         file: Option<SocketFile>,
         options: DatagramOptions,
         handler: Box<dyn DatagramHandler<S>>,
         handler_name: &'static str,
-    ) -> io::Result<Endpoint<S>> {
-        let bound = socket.local_addr().describe("ask for local addresses")?;
-        let longest_send = match bound.domain() {
-            Domain::IPV4 => 65_507,
-            Domain::IPV6 => 65_527,
-            _ => usize::MAX,
+    ) -> Endpoint<S> {
+        let longest_send = match port.bound_ip() {
+            Some(IpAddr::V4(_)) => 65_507,
+            Some(IpAddr::V6(_)) => 65_527,
+            None => usize::MAX,
         };
-        Ok(Endpoint {
-            queue: SendQueue::new(&socket),
-            is_wildcard: local_ip::report_if_wildcard(&socket, bound.as_socket())
-                .describe("ask for local addresses")?,
-            socket,
+        Endpoint {
+            queue: SendQueue::new(&port),
+            merging: Merging::NotYet,
+            pressure: Pressure::Writable,
+            timer: None,
+            port,
             file,
             handler: Some(handler),
             handler_name,
@@ -101,7 +122,7 @@ impl<S> Endpoint<S> {
             owes_open: true,
             dirty: DirtyMark::default(),
             charge: Charge::default(),
-        })
+        }
     }
 
     pub(super) fn phase(&self) -> Phase {
@@ -130,7 +151,7 @@ impl<S> Endpoint<S> {
     pub(super) fn send(
         &mut self,
         data: &[u8],
-        to: Option<DatagramPeer>,
+        (to, ecn): (Option<DatagramPeer>, Ecn),
         account: &Account,
     ) -> io::Result<()> {
         let (limit, longest) = (self.options.max_output, self.longest_send);
@@ -145,14 +166,17 @@ impl<S> Endpoint<S> {
         }
         if self.queue.memory() >= EAGER_FLUSH_BYTES.min(limit) && !self.is_refused() {
             // Whatever stops this is found again, and dealt with, at the turn's end.
-            while self.queue.flush(&self.socket) == Progress::Unfinished {}
+            while self.queue.flush(&self.port) == Progress::Unfinished {}
         }
         while let Err(error) = self.admit(data.len(), account) {
             if !self.queue.make_room_for(to.as_ref()) {
                 return Err(error);
             }
         }
-        self.queue.push(data, to);
+        self.queue.push(data, to, ecn);
+        if self.pressure == Pressure::Writable && self.queue.backlog() > self.options.high_mark {
+            self.pressure = Pressure::Untold;
+        }
         Ok(())
     }
 
@@ -189,7 +213,7 @@ impl<S> Endpoint<S> {
         if self.retry.is_some() && delay.is_none() {
             return None;
         }
-        self.queue.retry_parked(&self.socket, now).into_iter().chain(delay).min()
+        self.queue.retry_parked(&self.port, now).into_iter().chain(delay).min()
     }
 
     fn flush_queue(&mut self, now: Time) -> Option<Duration> {
@@ -197,7 +221,7 @@ impl<S> Endpoint<S> {
             return None;
         }
         let before = self.queue.len();
-        let progress = self.queue.flush(&self.socket);
+        let progress = self.queue.flush(&self.port);
         let has_advanced = self.queue.len() < before;
         if progress == Progress::Done || has_advanced {
             self.stuck_since = None;
@@ -212,7 +236,7 @@ impl<S> Endpoint<S> {
             _ => Awaits::Timer,
         };
         if now.since(*self.stuck_since.get_or_insert(now)) >= LONGEST_HOLD_UP {
-            self.queue.abandon_first_peer();
+            self.queue.abandon_first_peer(&self.port);
             (self.stuck_since, self.awaits) = (None, Awaits::Timer);
         }
         Some(match self.awaits {

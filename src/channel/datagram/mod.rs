@@ -2,27 +2,37 @@
 
 mod api;
 mod endpoint;
+mod handler;
+mod open;
 mod options;
 mod packet;
 mod parked;
 mod queue;
+mod receive;
 mod turn;
 
 use std::io;
-use std::os::fd::AsFd;
+use std::sync::Arc;
 
-pub use self::api::{DatagramHandler, DatagramId, DatagramSocket};
+pub use self::api::{DatagramId, DatagramSocket};
 use self::endpoint::{Endpoint, Fate};
+pub use self::handler::DatagramHandler;
 pub use self::options::DatagramOptions;
 pub use self::packet::{DatagramPeer, Packet};
-use super::DATAGRAM_TAG;
 use super::dirty::DirtyList;
 use super::memory::{Account, Charge};
 use super::phase::Drain;
+use super::{DATAGRAM_TAG, Traffic};
 use crate::error::Error;
 use crate::pipeline::CloseReason;
-use crate::sys::{Selector, Trigger};
+use crate::sync::Mutex;
+use crate::sys::Selector;
+use crate::sys::marks::Ecn;
 use crate::table::{Key, Table};
+use crate::wire::{Address, MemoryPort};
+
+/// Binds a socket in a test loop.
+pub(crate) type BindInMemory = dyn Fn(&Address) -> io::Result<Arc<Mutex<MemoryPort>>>;
 
 /// A loop's datagram sockets.
 pub(super) struct Datagrams<S: 'static> {
@@ -32,6 +42,8 @@ pub(super) struct Datagrams<S: 'static> {
     buffer: Vec<u8>,
     /// Whether long datagrams have touched much of it, or a queue has grown large.
     has_swollen: bool,
+    traffic: Traffic,
+    stand_in: Option<Box<BindInMemory>>,
 }
 
 impl<S> Datagrams<S> {
@@ -41,11 +53,18 @@ impl<S> Datagrams<S> {
             dirty: DirtyList::default(),
             buffer: Vec::new(),
             has_swollen: false,
+            traffic: Traffic::default(),
+            stand_in: None,
         }
     }
 
     pub(super) fn len(&self) -> usize {
         self.endpoints.len()
+    }
+
+    #[inline]
+    pub(super) fn traffic(&self) -> Traffic {
+        self.traffic
     }
 
     pub(super) fn charge(&self, key: Key) -> Option<&Charge> {
@@ -59,14 +78,13 @@ impl<S> Datagrams<S> {
 
     fn insert(&mut self, endpoint: Endpoint<S>, selector: &mut dyn Selector) -> io::Result<Key> {
         let token = self.endpoints.next_key().token(DATAGRAM_TAG);
-        selector.register(endpoint.socket.as_fd(), token, endpoint.registered, Trigger::Level)?;
+        endpoint.port.watch(selector, token, endpoint.registered, false)?;
         Ok(self.endpoints.insert(endpoint))
     }
 
     pub(super) fn register_all(&self, selector: &mut dyn Selector) -> io::Result<()> {
         self.endpoints.iter().try_for_each(|(key, endpoint)| {
-            let (fd, token) = (endpoint.socket.as_fd(), key.token(DATAGRAM_TAG));
-            selector.register(fd, token, endpoint.registered, Trigger::Level)
+            endpoint.port.watch(selector, key.token(DATAGRAM_TAG), endpoint.registered, false)
         })
     }
 
@@ -83,7 +101,7 @@ impl<S> Datagrams<S> {
         &mut self,
         key: Key,
         data: &[u8],
-        to: Option<DatagramPeer>,
+        to: (Option<DatagramPeer>, Ecn),
         account: &Account,
     ) -> io::Result<()> {
         self.change(key, |endpoint| endpoint.send(data, to, account))

@@ -2,10 +2,10 @@
 
 use std::io;
 
-use crate::channel::socket_options::set_buffer_sizes;
+use crate::channel::socket_options::{check_water_marks, set_buffer_sizes};
 use crate::error::{Describe, invalid};
-use crate::sys::datagram;
 use crate::sys::socket::{self, Socket};
+use crate::sys::{datagram, marks};
 
 /// Above what any system lets a Unix datagram be by default.
 const LONGEST_DATAGRAM: usize = 4 << 20;
@@ -16,6 +16,9 @@ const LONGEST_DATAGRAM: usize = 4 << 20;
 pub struct DatagramOptions {
     pub(super) max_datagram: usize,
     pub(super) max_output: usize,
+    pub(super) low_mark: usize,
+    pub(super) high_mark: usize,
+    dont_fragment: bool,
     broadcast: bool,
     reuse_port: bool,
     send_buffer: Option<usize>,
@@ -28,6 +31,9 @@ impl DatagramOptions {
         DatagramOptions {
             max_datagram: 64 << 10,
             max_output: 4 << 20,
+            low_mark: 64 << 10,
+            high_mark: 128 << 10,
+            dont_fragment: false,
             broadcast: false,
             reuse_port: false,
             send_buffer: None,
@@ -45,6 +51,20 @@ impl DatagramOptions {
     /// Refuses a send while more than this is waiting for the kernel (default 4 MiB).
     pub fn max_output(mut self, bytes: usize) -> Self {
         self.max_output = bytes;
+        self
+    }
+
+    /// Makes the socket [unwritable](super::DatagramSocket::is_writable) when more than `high` bytes are queued,
+    /// until no more than `low` are (default 64 and 128 KiB).
+    pub fn water_marks(mut self, low: usize, high: usize) -> Self {
+        (self.low_mark, self.high_mark) = (low, high);
+        self
+    }
+
+    /// Forbids splitting a datagram into IP fragments, as QUIC must. One that is too long for the interface
+    /// fails, and one that is too long for the path is lost. For IPv4, NetBSD, OpenBSD and DragonFly refuse this.
+    pub fn dont_fragment(mut self, forbids: bool) -> Self {
+        self.dont_fragment = forbids;
         self
     }
 
@@ -80,6 +100,12 @@ impl DatagramOptions {
             return Err(invalid(format!(
                 "max_datagram must be from 1 to {LONGEST_DATAGRAM}, not {given}"
             )));
+        }
+        check_water_marks(self.low_mark, self.high_mark)?;
+        if self.dont_fragment
+            && let Some(local) = socket.local_addr()?.as_socket()
+        {
+            marks::forbid_fragments(socket, local.is_ipv6()).describe("forbid fragments")?;
         }
         if self.broadcast {
             socket.set_broadcast(true).describe("set SO_BROADCAST")?;

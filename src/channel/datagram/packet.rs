@@ -1,8 +1,10 @@
 //! A datagram that has arrived, and the way back to its sender.
 
-use std::fmt;
 use std::net::IpAddr;
+use std::{fmt, io};
 
+use crate::error::subject_of;
+use crate::sys::marks::Ecn;
 use crate::wire::Address;
 
 /// A datagram that has arrived.
@@ -16,6 +18,11 @@ pub struct Packet<'a> {
     /// Whether it was longer than [`max_datagram`](super::DatagramOptions::max_datagram), and has lost
     /// the rest.
     pub is_truncated: bool,
+    /// Which of the host's addresses it came to. There is none on a Unix socket, and for a broadcast or a
+    /// multicast there may be none.
+    pub local_ip: Option<IpAddr>,
+    /// Its congestion mark. NetBSD, OpenBSD and DragonFly tell it only over IPv6.
+    pub ecn: Ecn,
 }
 
 /// Where a datagram came from, or goes to. Whatever converts to an [`Address`] converts to this.
@@ -33,6 +40,18 @@ impl DatagramPeer {
     /// Returns the peer's address.
     pub fn address(&self) -> &Address {
         &self.address
+    }
+
+    /// Has what is sent to this peer leave from `ip`, one of the host's addresses.
+    #[must_use]
+    pub fn with_local_ip(self, ip: impl Into<Option<IpAddr>>) -> DatagramPeer {
+        DatagramPeer { local_ip: ip.into(), ..self }
+    }
+
+    /// Returns the peer that an error from [`on_error`](super::DatagramHandler::on_error) is about: the one
+    /// that a datagram could not be sent to, or the connected peer that refused one.
+    pub fn of(error: &io::Error) -> Option<&DatagramPeer> {
+        subject_of(error)
     }
 }
 

@@ -9,8 +9,9 @@ use std::time::Duration;
 use super::DatagramPeer;
 use crate::channel::phase::RETRY_DELAY;
 use crate::event_loop::Time;
-use crate::sys::datagram;
-use crate::sys::socket::{self, Socket};
+
+use crate::sys::socket;
+use crate::wire::{Port, Route};
 
 /// How long a datagram that the kernel will not take is kept.
 pub(super) const LONGEST_HOLD_UP: Duration = Duration::from_secs(5);
@@ -84,15 +85,16 @@ impl Parked {
     /// when to try again.
     pub(super) fn retry(
         &mut self,
-        socket: &Socket,
+        port: &Port,
         now: Time,
+        sent: &mut u64,
         mut lose: impl FnMut(&DatagramPeer, io::Error),
     ) -> Option<Duration> {
         let before = self.memory;
         self.last_retry = now;
         self.peers.retain(|peer, backlog| {
             self.memory -= backlog.memory;
-            backlog.send(socket, peer, &mut lose);
+            *sent += backlog.send(port, peer, &mut lose);
             if now.since(*backlog.stuck_since.get_or_insert(now)) >= LONGEST_HOLD_UP {
                 lose(peer, abandoned(backlog.datagrams.len()));
                 return false;
@@ -109,25 +111,24 @@ impl Parked {
 }
 
 impl Backlog {
+    /// Returns how many bytes have gone.
     fn send(
         &mut self,
-        socket: &Socket,
+        port: &Port,
         to: &DatagramPeer,
         mut lose: impl FnMut(&DatagramPeer, io::Error),
-    ) {
+    ) -> u64 {
+        let mut sent = 0;
         while let Some(data) = self.datagrams.front() {
-            match to
-                .address
-                .to_raw()
-                .and_then(|raw| datagram::send(socket, data, Some(&raw), None, None))
-            {
-                Err(error) if has_no_room(&error) => return,
+            match port.send(data, Route { to: Some(&to.address), ..Route::default() }) {
+                Err(error) if has_no_room(&error) => break,
                 Err(error) => lose(to, error),
-                Ok(()) => {}
+                Ok(()) => sent += data.len() as u64,
             }
             self.memory -= data.len() + OVERHEAD;
             self.datagrams.pop_front();
             self.stuck_since = None;
         }
+        sent
     }
 }

@@ -10,12 +10,13 @@ use std::time::Duration;
 use super::DatagramPeer;
 use super::parked::{Parked, abandoned, has_no_room};
 use crate::channel::memory::Usage;
-use crate::error::{Error, describe, duplicate};
+use crate::error::{Error, describe, describe_about, duplicate};
 use crate::event_loop::Time;
 use crate::sys::datagram::{self, MAX_SEGMENTED_BYTES, MAX_SEGMENTS};
 use crate::sys::local_ip;
-use crate::sys::socket::{self, Socket};
-use crate::wire::{Address, Progress};
+use crate::sys::marks::Ecn;
+use crate::sys::socket;
+use crate::wire::{Port, Progress, Route};
 
 /// A flush stops after this many sends, so that its caller can look at the time.
 const SENDS_PER_STEP: usize = 8;
@@ -24,6 +25,7 @@ struct Queued {
     len: usize,
     /// `None` for the connected peer.
     to: Option<DatagramPeer>,
+    ecn: Ecn,
 }
 
 pub(super) struct SendQueue {
@@ -32,8 +34,8 @@ pub(super) struct SendQueue {
     start: usize,
     datagrams: VecDeque<Queued>,
     parked: Parked,
-    /// The BSDs refuse a send that names the peer of a connected socket.
-    connected_to: Option<Address>,
+    /// The bytes that the kernel has taken since that was last asked.
+    sent: u64,
     /// The bytes that have left since that was last asked.
     moved: usize,
     /// Datagrams from this size up go one by one: the kernel has refused to segment them.
@@ -45,15 +47,15 @@ pub(super) struct SendQueue {
 }
 
 impl SendQueue {
-    pub(super) fn new(socket: &Socket) -> SendQueue {
-        let unsegmentable_from = if datagram::can_segment(socket) { usize::MAX } else { 0 };
+    pub(super) fn new(port: &Port) -> SendQueue {
+        let unsegmentable_from = if port.can_segment() { usize::MAX } else { 0 };
         let (bytes, datagrams, parked, errors) = Default::default();
         SendQueue {
             bytes,
             start: 0,
             datagrams,
             parked,
-            connected_to: peer_of(socket),
+            sent: 0,
             moved: 0,
             unsegmentable_from,
             errors,
@@ -61,8 +63,8 @@ impl SendQueue {
         }
     }
 
-    pub(super) fn note_peer(&mut self, socket: &Socket) {
-        self.connected_to = peer_of(socket);
+    pub(super) fn take_sent(&mut self) -> u64 {
+        std::mem::take(&mut self.sent)
     }
 
     #[inline]
@@ -77,9 +79,13 @@ impl SendQueue {
     /// Empty datagrams take memory too.
     #[inline]
     pub(super) fn memory(&self) -> usize {
-        self.bytes.len() - self.start
-            + self.datagrams.len() * size_of::<Queued>()
-            + self.parked.memory()
+        self.backlog() + self.parked.memory()
+    }
+
+    /// What the water marks count. A Unix peer that has no room must not make the socket unwritable for all.
+    #[inline]
+    pub(super) fn backlog(&self) -> usize {
+        self.bytes.len() - self.start + self.datagrams.len() * size_of::<Queued>()
     }
 
     pub(super) fn footprint(&self) -> usize {
@@ -100,12 +106,12 @@ impl SendQueue {
     }
 
     #[inline]
-    pub(super) fn push(&mut self, data: &[u8], to: Option<DatagramPeer>) {
+    pub(super) fn push(&mut self, data: &[u8], to: Option<DatagramPeer>, ecn: Ecn) {
         if self.start > self.bytes.len() / 2 {
             self.bytes.drain(..std::mem::take(&mut self.start));
         }
         self.bytes.extend_from_slice(data);
-        self.datagrams.push_back(Queued { len: data.len(), to });
+        self.datagrams.push_back(Queued { len: data.len(), to, ecn });
     }
 
     fn pop(&mut self, count: usize) {
@@ -118,14 +124,14 @@ impl SendQueue {
     }
 
     /// Drops, with one error, all that is queued for the peer that is holding the others up.
-    pub(super) fn abandon_first_peer(&mut self) {
+    pub(super) fn abandon_first_peer(&mut self, port: &Port) {
         let Some(stuck) = self.datagrams.front().map(|first| first.to.clone()) else { return };
         let count = self.datagrams.iter().filter(|queued| queued.to == stuck).count();
-        self.lose(stuck.as_ref(), abandoned(count));
+        self.lose(stuck.clone().or_else(|| connected_peer(port)).as_ref(), abandoned(count));
         let (bytes, mut at) = (std::mem::take(&mut self.bytes), std::mem::take(&mut self.start));
-        for Queued { len, to } in std::mem::take(&mut self.datagrams) {
+        for Queued { len, to, ecn } in std::mem::take(&mut self.datagrams) {
             if to != stuck {
-                self.push(&bytes[at..at + len], to);
+                self.push(&bytes[at..at + len], to, ecn);
             }
             at += len;
         }
@@ -151,18 +157,20 @@ impl SendQueue {
 
     /// If some are still parked after that, returns when to try again.
     #[inline]
-    pub(super) fn retry_parked(&mut self, socket: &Socket, now: Time) -> Option<Duration> {
+    pub(super) fn retry_parked(&mut self, port: &Port, now: Time) -> Option<Duration> {
         if self.parked.memory() == 0 {
             return None;
         }
         let mut lost = Vec::new();
-        let delay = self.parked.retry(socket, now, |to, error| lost.push((to.clone(), error)));
+        let delay = self
+            .parked
+            .retry(port, now, &mut self.sent, |to, error| lost.push((to.clone(), error)));
         lost.into_iter().for_each(|(to, error)| self.lose(Some(&to), error));
         delay
     }
 
     fn park_first(&mut self) {
-        if let Some(Queued { len, to: Some(to) }) = self.datagrams.front() {
+        if let Some(Queued { len, to: Some(to), .. }) = self.datagrams.front() {
             self.parked.push(&self.bytes[self.start..][..*len], to.clone());
             self.pop(1);
         }
@@ -175,7 +183,7 @@ impl SendQueue {
             for next in self.datagrams.iter().take(MAX_SEGMENTS).skip(1) {
                 let fits =
                     (1..=first.len).contains(&next.len) && bytes + next.len <= MAX_SEGMENTED_BYTES;
-                if !fits || next.to != first.to {
+                if !fits || next.to != first.to || next.ecn != first.ecn {
                     break;
                 }
                 (count, bytes) = (count + 1, bytes + next.len);
@@ -188,7 +196,7 @@ impl SendQueue {
         (count, bytes)
     }
 
-    pub(super) fn flush(&mut self, socket: &Socket) -> Progress {
+    pub(super) fn flush(&mut self, port: &Port) -> Progress {
         let mut attempt = Attempt::First;
         let mut sends = 0;
         while let Some(first) = self.datagrams.front() {
@@ -203,22 +211,26 @@ impl SendQueue {
             let is_alone = matches!(attempt, Attempt::Unsegmented);
             let (count, bytes) = if is_alone { (1, first.len) } else { self.run(first) };
             let (data, to) = (&self.bytes[self.start..][..bytes], first.to.as_ref());
-            let to = to.filter(|to| Some(&to.address) != self.connected_to.as_ref());
             let (source, segment_bytes) =
                 (to.and_then(|to| to.local_ip), (count > 1).then_some(first.len as u16));
-            let raw = to.map(|to| to.address.to_raw()).transpose();
-            let result = raw
-                .and_then(|raw| datagram::send(socket, data, raw.as_ref(), source, segment_bytes));
+            let route =
+                Route { to: to.map(|to| &to.address), source, ecn: first.ecn, segment_bytes };
+            let is_unix =
+                route.to.is_some_and(|to| to.socket_addr().is_none() && Some(to) != port.peer());
+            let result = port.send(data, route);
             match (result, std::mem::replace(&mut attempt, Attempt::First)) {
                 (Ok(()), earlier) => {
                     match earlier {
                         Attempt::First => {}
-                        Attempt::Second(error) => self.errors.push_back(describe_send(None, error)),
+                        Attempt::Second(error) => self
+                            .errors
+                            .push_back(describe_send(connected_peer(port).as_ref(), error)),
                         Attempt::Unsegmented => self.unsegmentable_from = first.len,
                     }
+                    self.sent += bytes as u64;
                     self.pop(count);
                 }
-                (Err(error), _) if has_no_room(&error) && is_unix(to) => self.park_first(),
+                (Err(error), _) if has_no_room(&error) && is_unix => self.park_first(),
                 (Err(error), _) if socket::is_out_of_buffers(&error) => return Progress::Starved,
                 (Err(error), _) if has_no_room(&error) => return Progress::Blocked,
                 (Err(error), Attempt::First) => attempt = Attempt::Second(error),
@@ -232,7 +244,7 @@ impl SendQueue {
                     }
                 }
                 (Err(error), _) => {
-                    self.lose(to.cloned().as_ref(), error);
+                    self.lose(to.cloned().or_else(|| connected_peer(port)).as_ref(), error);
                     self.pop(1);
                 }
             }
@@ -251,17 +263,13 @@ enum Attempt {
     Unsegmented,
 }
 
-fn peer_of(socket: &Socket) -> Option<Address> {
-    socket.peer_addr().ok().map(|peer| Address::from_raw(&peer))
-}
-
-fn is_unix(to: Option<&DatagramPeer>) -> bool {
-    to.is_some_and(|to| to.address.socket_addr().is_none())
+pub(super) fn connected_peer(port: &Port) -> Option<DatagramPeer> {
+    port.peer().map(DatagramPeer::from)
 }
 
 fn describe_send(to: Option<&DatagramPeer>, error: io::Error) -> io::Error {
     match to {
-        Some(to) => describe(format_args!("send a datagram to {to}"), error),
+        Some(to) => describe_about(to.clone(), format_args!("send a datagram to {to}"), error),
         None => describe("send a datagram", error),
     }
 }

@@ -1,35 +1,27 @@
-//! A datagram socket's part in a turn: receiving, flushing, and calling its handler.
+//! A datagram socket's part in a turn: flushing, calling its handler, and its end.
 
 use std::io;
-use std::os::fd::AsFd;
 
-use arrayvec::ArrayVec;
-
-use super::endpoint::{Endpoint, Fate, Reading};
-use super::{DatagramHandler, DatagramPeer, DatagramSocket, Packet};
+use super::endpoint::{Endpoint, Fate, Pressure, Reading};
+use super::{DatagramHandler, DatagramSocket};
 use crate::channel::DATAGRAM_TAG;
 use crate::channel::lift::with_handler;
 use crate::channel::memory::Side;
 use crate::channel::phase::{Awaits, Drain, Phase};
-use crate::error::{Error, describe};
+use crate::error::Error;
 use crate::event_loop::{Context, Line, Slice, Time, Worker};
 use crate::pipeline::CloseReason;
-use crate::sys::datagram::{self, BATCH};
-use crate::sys::{Interest, Ready, Trigger};
+use crate::sys::{Interest, Ready, datagram};
 use crate::table::Key;
-use crate::wire::Address;
-
-/// How many datagrams are delivered ahead of `on_drain`: more than a default socket buffer holds.
-const PACKETS_BEFORE_DRAIN: usize = 4096;
 
 /// About how much longer it takes to send a datagram than to receive one.
 const SENDING_TO_RECEIVING: u32 = 3;
 
 /// What an idle socket's queue may keep.
-const KEPT_QUEUE_BYTES: usize = 128 * 1024;
+pub(super) const KEPT_QUEUE_BYTES: usize = 128 * 1024;
 
 impl<S> Context<S> {
-    fn endpoint(&mut self, key: Key) -> Option<&mut Endpoint<S>> {
+    pub(super) fn endpoint(&mut self, key: Key) -> Option<&mut Endpoint<S>> {
         self.channels().datagrams.endpoints.get_mut(key)
     }
 
@@ -42,7 +34,7 @@ impl<S> Context<S> {
         self.call_datagram_if(Endpoint::is_open, key, f);
     }
 
-    fn call_datagram_if(
+    pub(super) fn call_datagram_if(
         &mut self,
         may: fn(&Endpoint<S>) -> bool,
         key: Key,
@@ -61,13 +53,44 @@ impl<S> Context<S> {
         }
     }
 
-    fn open_datagram(&mut self, state: &mut S, key: Key) {
+    /// Calls `callback` on an open socket, and `on_error` with its error.
+    pub(super) fn tell_datagram(
+        &mut self,
+        state: &mut S,
+        key: Key,
+        callback: impl FnOnce(
+            &mut dyn DatagramHandler<S>,
+            &mut DatagramSocket<'_, S>,
+            &mut S,
+        ) -> io::Result<()>,
+    ) {
+        self.call_datagram(key, |handler, socket| {
+            if let Err(error) = callback(handler, socket, state) {
+                handler.on_error(socket, state, &error);
+            }
+        });
+    }
+
+    pub(super) fn open_datagram(&mut self, state: &mut S, key: Key) {
         if self.endpoint(key).is_some_and(|endpoint| std::mem::take(&mut endpoint.owes_open)) {
-            self.call_datagram(key, |handler, socket| {
-                if let Err(error) = handler.on_open(socket, state) {
-                    handler.on_error(socket, state, &error);
-                }
-            });
+            self.tell_datagram(state, key, |handler, socket, state| handler.on_open(socket, state));
+        }
+    }
+
+    fn tell_writability(&mut self, state: &mut S, key: Key) {
+        for (from, to) in
+            [(Pressure::Untold, Pressure::Unwritable), (Pressure::Unwritable, Pressure::Writable)]
+        {
+            let Some(endpoint) = self.endpoint(key).filter(|it| it.pressure == from) else {
+                continue;
+            };
+            let is_writable = to == Pressure::Writable;
+            if !is_writable || endpoint.queue.backlog() <= endpoint.options.low_mark {
+                endpoint.pressure = to;
+                self.tell_datagram(state, key, |handler, socket, state| {
+                    handler.on_writability(socket, state, is_writable)
+                });
+            }
         }
     }
 
@@ -87,83 +110,8 @@ impl<S> Context<S> {
             self.tell_datagram_errors(state, key);
             self.endpoint(key)
                 .into_iter()
-                .for_each(|it| datagram::discard_queued_errors(&it.socket));
+                .for_each(|it| datagram::discard_queued_errors(it.port.socket()));
         }
-    }
-
-    fn receive_for_a_slice(&mut self, state: &mut S, key: Key) {
-        if self.endpoint(key).is_none_or(|endpoint| endpoint.reading == Reading::InTurn) {
-            return;
-        }
-        let mut slice = self.begin_slice(Worker::Socket);
-        while self.receive_packets(state, key).is_some() {
-            if self.must_yield(&mut slice) {
-                self.channels().datagrams.change(key, |it| it.reading = Reading::InTurn);
-                return self.wait_in(Line::Sockets, move |cx, state| {
-                    cx.channels().datagrams.change(key, |it| it.reading = Reading::WhenReady);
-                    cx.receive_for_a_slice(state, key);
-                });
-            }
-        }
-    }
-
-    fn receive_before_drain(&mut self, state: &mut S, key: Key) {
-        let mut received = 0;
-        while received < PACKETS_BEFORE_DRAIN
-            && let Some(count) = self.receive_packets(state, key)
-        {
-            received += count;
-        }
-    }
-
-    /// Returns how many it has delivered, if there may be more.
-    fn receive_packets(&mut self, state: &mut S, key: Key) -> Option<usize> {
-        let datagrams = &mut self.channels().datagrams;
-        let endpoint = datagrams.endpoints.get(key).filter(|it| it.is_open() && !it.is_paused)?;
-        let batch_len = endpoint.batch_len;
-        let slot_bytes = endpoint.options.max_datagram;
-        let mut buffer = std::mem::take(&mut datagrams.buffer);
-        if buffer.len() < slot_bytes * BATCH {
-            buffer = vec![0; slot_bytes * BATCH];
-        }
-        let mut batch = ArrayVec::new();
-        let slots = (&mut buffer[..slot_bytes * batch_len], slot_bytes);
-        let result =
-            datagram::receive_batch(&endpoint.socket, endpoint.is_wildcard, slots, &mut batch);
-        datagrams.has_swollen |=
-            batch.iter().map(|packet| packet.len).sum::<usize>() > KEPT_QUEUE_BYTES;
-        let began = (batch.len() > 1 || batch_len < BATCH).then(|| self.clock().now());
-        for (received, slot) in batch.iter().zip(buffer.chunks(slot_bytes)) {
-            let (data, address) = (&slot[..received.len], Address::from_raw(&received.from));
-            let from = &DatagramPeer { address, local_ip: received.local_ip };
-            self.call_datagram_if(Endpoint::takes_packets, key, |handler, socket| {
-                let packet = Packet { data, from, is_truncated: received.truncated };
-                if let Err(error) = handler.on_packet(socket, state, packet) {
-                    socket.cx.channels().datagrams.change(key, |e| e.queue.errors.push_back(error));
-                }
-            });
-        }
-        if let Some(began) = began.filter(|_| !batch.is_empty()) {
-            self.fit_batch_to_slice(key, batch.len(), began);
-        }
-        let datagrams = &mut self.channels().datagrams;
-        datagrams.buffer = buffer;
-        match result {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-            Err(error) => {
-                let error = describe("receive a datagram", error);
-                datagrams.change(key, |endpoint| endpoint.queue.errors.push_back(error));
-            }
-            Ok(()) => {}
-        }
-        (batch.len() == batch_len).then_some(batch_len)
-    }
-
-    /// A datagram that has been received is delivered at once, so a slice can end only between batches.
-    fn fit_batch_to_slice(&mut self, key: Key, delivered: usize, began: Time) {
-        let (took, slice) = (self.clock().now().since(began), self.slice_length());
-        let fitting = (slice * delivered as u32).div_duration_f32(took) as usize;
-        self.endpoint(key).into_iter().for_each(|it| it.batch_len = fitting.clamp(1, BATCH));
     }
 
     pub(in crate::channel) fn send_datagram_replies(&mut self) {
@@ -259,16 +207,15 @@ impl<S> Context<S> {
             if self.endpoint(key).is_some_and(|endpoint| endpoint.drain == Drain::Reading) {
                 self.receive_before_drain(state, key);
                 self.channels().datagrams.change(key, |endpoint| endpoint.drain = Drain::Told);
-                self.call_datagram(key, |handler, socket| {
-                    if let Err(error) = handler.on_drain(socket, state) {
-                        handler.on_error(socket, state, &error);
-                    }
+                self.tell_datagram(state, key, |handler, socket, state| {
+                    handler.on_drain(socket, state)
                 });
             }
             self.flush_datagrams(key, self.turn_began(), false);
             let Some(endpoint) = self.endpoint(key) else { continue };
             endpoint.dirty.clear();
             self.tell_datagram_errors(state, key);
+            self.tell_writability(state, key);
             self.update_datagram(state, key);
         }
     }
@@ -280,6 +227,7 @@ impl<S> Context<S> {
         let Some(endpoint) = datagrams.endpoints.get_mut(key) else { return };
         let (owner, usage) = (key.token(DATAGRAM_TAG), endpoint.queue.take_usage());
         channels.account.charge(&mut endpoint.charge, owner, Side::Output, usage, now);
+        datagrams.traffic.sent += endpoint.queue.take_sent();
         datagrams.has_swollen |= endpoint.queue.footprint() > KEPT_QUEUE_BYTES;
         let mut interest = Interest::empty();
         let is_asking = !endpoint.is_paused && endpoint.reading == Reading::WhenReady;
@@ -287,28 +235,37 @@ impl<S> Context<S> {
         interest.set(Interest::WRITE, endpoint.awaits == Awaits::Writable);
         match endpoint.phase() {
             Phase::Ended => self.remove_datagram(state, key),
-            Phase::Closing if endpoint.queue.is_empty() => self.remove_datagram(state, key),
-            _ if interest == endpoint.registered => {}
-            _ => {
-                let (fd, token) = (endpoint.socket.as_fd(), key.token(DATAGRAM_TAG));
-                match selector.reregister(fd, token, interest, Trigger::Level) {
-                    Ok(()) => endpoint.registered = interest,
-                    Err(error) => datagrams.end(key, CloseReason::Failed(error)),
-                }
+            Phase::Closing if endpoint.queue.is_empty() => {
+                self.stop_merging_for_detach(state, key);
+                self.remove_datagram(state, key);
             }
+            _ if interest == endpoint.registered => {}
+            _ => match endpoint.port.watch(selector, owner, interest, true) {
+                Ok(()) => endpoint.registered = interest,
+                Err(error) => datagrams.end(key, CloseReason::Failed(error)),
+            },
         }
     }
 
     fn remove_datagram(&mut self, state: &mut S, key: Key) {
         let Some(endpoint) = self.channels().datagrams.endpoints.remove(key) else { return };
         let Endpoint {
-            socket, file, handler, handler_name, fate, retry, queue, mut charge, ..
+            port,
+            file,
+            handler,
+            handler_name,
+            fate,
+            retry,
+            timer,
+            queue,
+            mut charge,
+            ..
         } = endpoint;
         self.channels().account.release(&mut charge);
-        if let Some(timer) = retry {
+        for timer in retry.into_iter().chain(timer) {
             self.cancel_timer(timer);
         }
-        if let Err(error) = self.channels_and_selector().1.deregister(socket.as_fd()) {
+        if let Err(error) = port.unwatch(self.channels_and_selector().1) {
             self.distrust_selector(&error);
         }
         let reason = match fate {
@@ -319,10 +276,10 @@ impl<S> Context<S> {
                 if let Some(file) = file {
                     file.keep();
                 }
-                CloseReason::Detached { socket: socket.into(), unread: Vec::new() }
+                CloseReason::Detached { socket: port.into_socket().into(), unread: Vec::new() }
             }
             fate => {
-                drop((socket, file));
+                drop((port, file));
                 if let Fate::Cut(reason) = fate {
                     reason
                 } else {

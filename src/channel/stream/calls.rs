@@ -178,7 +178,8 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
         self.cx.write_to(self.key, Writer::Handler, |_, output| put(output))
     }
 
-    /// Gives the kernel what it will take of the output now, and not at the end of the turn.
+    /// Gives the kernel what it and any rate limit will take of the output now,
+    /// and not at the end of the turn.
     ///
     /// # Errors
     ///
@@ -288,7 +289,7 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
         self.conn().stream.options.clone()
     }
 
-    /// Changes the channel's marks, limits and timeouts; the read and idle timeouts start over.
+    /// Changes the channel's marks, limits, rates and timeouts; the read and idle timeouts start over.
     /// Socket options and layers apply only when a channel is made.
     ///
     /// # Errors
@@ -300,6 +301,9 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
         let before = std::mem::replace(&mut entry.conn.stream.options, options);
         entry.restart(Deadline::Read);
         entry.restart(Deadline::Idle);
+        entry.restart(Deadline::WriteIdle);
+        entry.update_pacers();
+        entry.update_window_hold();
         entry.clear_deadline(Deadline::Write);
         if before.0.max_frame != entry.conn.stream.options.0.max_frame {
             // A batch that is being decoded has the old limit.
@@ -315,7 +319,7 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
     ///
     /// # Errors
     ///
-    /// The channel takes no writes; or the layer cannot start, which fails the channel.
+    /// The channel takes no writes or has replies reserved; or the layer cannot start, which fails the channel.
     pub fn add_layer(&mut self, layer: impl Layer) -> io::Result<()> {
         self.cx.empty_mailbox(self.key);
         let mut entry = self.own();

@@ -59,6 +59,16 @@ pub trait Handler<S: 'static = ()>: 'static {
         message: <Self::Codec as Pipeline>::In<'_>,
     ) -> io::Result<()>;
 
+    /// The codec is throwing a frame away, as [`skip_too_long`](crate::codec::Lines::skip_too_long) has it
+    /// do. This comes in that frame's place, so a reply to it keeps its order.
+    fn on_frame_skipped(
+        &mut self,
+        ch: &mut Channel<'_, Out<Self, S>, S>,
+        state: &mut S,
+    ) -> io::Result<()> {
+        Ok(())
+    }
+
     /// The last message of a batch has been delivered. This also comes before an error that ends the
     /// batch.
     fn on_read_complete(
@@ -353,6 +363,10 @@ impl<S: 'static, H: Handler<S>> AnyHandler<S> for H {
                     self.on_read(&mut own_channel::<H, S>(cx, key), state, message)
                         .or_else(|error| cx.excuse(key, error))?;
                 }
+                None if input.has_skipped() => {
+                    batch.had_message = true;
+                    self.event(cx, state, key, Event::FrameSkipped)?;
+                }
                 None if taken > 0 || input.made_message() => {}
                 None if shown.len() < most_shown => return Ok(Stopped::NeedsMore),
                 None => return Err(Error::FrameTooLong { limit: batch.max_frame }.into()),
@@ -385,6 +399,7 @@ impl<S: 'static, H: Handler<S>> AnyHandler<S> for H {
             None => Ok(()),
             Some(Event::Open) => self.on_open(ch, state),
             Some(Event::Handshake) => self.on_handshake(ch, state),
+            Some(Event::FrameSkipped) => self.on_frame_skipped(ch, state),
             Some(Event::ReadComplete) => self.on_read_complete(ch, state),
             Some(Event::Writability(is_writable)) => self.on_writability(ch, state, is_writable),
             Some(Event::Sent(tag)) => self.on_sent(ch, state, tag),

@@ -162,7 +162,9 @@ impl<S> Context<S> {
         let Some(entry) = self.entry(sink) else { return };
         let state = entry.state();
         let is_full = !state.outflow.is_writable() && !state.outflow.is_broken();
-        let must_hold = is_full && state.life.is_live();
+        // A source may be the upstream that brings the reply which the output waits for.
+        let needs_sources = entry.conn.only_awaits_replies() && entry.conn.relays_to().is_none();
+        let must_hold = is_full && state.life.is_live() && !needs_sources;
         if entry.conn.extras.as_ref().is_some_and(|it| it.links.is_holding != must_hold) {
             self.hold_sources(sink, must_hold);
         }

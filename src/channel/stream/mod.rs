@@ -16,10 +16,13 @@ mod links;
 mod notices;
 mod options;
 mod producers;
+mod rate;
 mod remote;
 mod settle;
 mod state;
+mod tally;
 mod turns;
+mod window;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::os::fd::OwnedFd;
@@ -32,21 +35,23 @@ pub use self::handler::Handler;
 pub(crate) use self::handler::Out;
 use self::handler::{AnyHandler, AnyPipeline, Parts};
 use self::holds::{Job, UserHolds};
-use self::io::Relay;
+use self::io::{Pacers, Relay};
 use self::life::{Balancer, Departure, Dial, LookUps, MovedIds, SilentChannels};
 pub(crate) use self::life::{Movable, Movables, Permit, Permits, StandIn};
 use self::links::Links;
 use self::notices::{Notice, QueuedNotices};
 pub use self::options::ChannelOptions;
 use self::producers::{Burst, Producers};
-pub use self::remote::ChannelHandle;
+pub use self::rate::RateLimit;
 use self::remote::Mailbox;
+pub use self::remote::{ChannelHandle, Reply};
 use self::settle::Registration;
 use self::state::{Buffers, Deadlines, Hold, Origin, State};
+use self::window::Window;
 use super::dirty::{DirtyList, DirtyMark, KEPT_SLOTS};
 use super::memory::{Account, Charge, Side, Usage};
 use super::phase::Phase;
-use super::{Channels, STREAM_TAG};
+use super::{Channels, STREAM_TAG, Traffic};
 use crate::error::Error;
 use crate::event_loop::{Clock, CoarseTime, Context, Time, TimerId, Trust};
 use crate::pipeline::{CloseReason, Layers, ScratchBuffers};
@@ -96,6 +101,8 @@ struct Common<S: 'static> {
     panics: Vec<(&'static str, Error)>,
     outbound: Spares<Outbound>,
     inbound: InboundSpares,
+    windows: Spares<Window>,
+    traffic: Traffic,
     /// Lifted out while messages borrow it.
     scratch: Option<Box<ScratchBuffers>>,
     /// Empty between uses, as are the next three.
@@ -114,6 +121,7 @@ struct Stream {
     options: ChannelOptions,
     peer: Address,
     permit: Option<Permit>,
+    traffic: Traffic,
 }
 
 struct Conn<S: 'static> {
@@ -141,6 +149,7 @@ struct PortableExtras<S: 'static> {
     layers: Option<Layers>,
     deadlines: Deadlines,
     user_holds: UserHolds,
+    pacers: Pacers,
     /// Received, and not yet taken.
     fds: VecDeque<OwnedFd>,
     /// Why the input ended. It is raised after the messages that came before it.
@@ -165,6 +174,7 @@ struct Extras<S: 'static> {
     departure: Option<Box<Departure<S>>>,
     moved_ids: Option<MovedIds>,
     job: Option<Job>,
+    window: Option<Box<Window>>,
     links: Links,
     relay: Option<Relay>,
     /// How many loops are far behind with its `execute_on` tasks.
@@ -204,6 +214,8 @@ impl<S> Streams<S> {
             panics: Vec::new(),
             outbound: Spares::within(memory),
             inbound: InboundSpares::within(memory),
+            windows: Spares::within(memory),
+            traffic: Traffic::default(),
             scratch: None,
             encoded_input: Inbound::default(),
             marks: Vec::new(),
@@ -223,6 +235,11 @@ impl<S> Streams<S> {
 
     pub(super) fn len(&self) -> usize {
         self.table.len()
+    }
+
+    #[inline]
+    pub(super) fn traffic(&self) -> Traffic {
+        self.common.traffic
     }
 
     pub(super) fn charge(&self, key: Key) -> Option<&Charge> {
@@ -253,6 +270,7 @@ impl<S> Streams<S> {
         let common = &self.common;
         common.outbound.wants_trim()
             || common.inbound.wants_trim()
+            || common.windows.wants_trim()
             || common.dirty.wants_trim()
             || common.notices.capacity() > 2 * KEPT_SLOTS
             || common.marks.capacity() > 2 * KEPT_SLOTS
@@ -265,6 +283,7 @@ impl<S> Streams<S> {
         let common = &mut self.common;
         common.outbound.trim();
         common.inbound.trim();
+        common.windows.trim();
         common.dirty.trim();
         common.notices.shrink_to(KEPT_SLOTS);
         common.marks.shrink_to(KEPT_SLOTS);
@@ -276,7 +295,16 @@ impl<S> Streams<S> {
 impl Stream {
     fn new(origin: Origin, transport: Transport, peer: Address, options: ChannelOptions) -> Stream {
         let state = State::new(origin);
-        Stream { state, transport, input: None, output: None, options, peer, permit: None }
+        Stream {
+            state,
+            transport,
+            input: None,
+            output: None,
+            options,
+            peer,
+            permit: None,
+            traffic: Traffic::default(),
+        }
     }
 }
 
@@ -286,6 +314,7 @@ impl<S> Default for PortableExtras<S> {
             layers: None,
             deadlines: Deadlines::default(),
             user_holds: UserHolds::default(),
+            pacers: Pacers::default(),
             fds: VecDeque::new(),
             input_error: None,
             output_error: None,
@@ -307,6 +336,7 @@ impl<S> Default for Extras<S> {
             departure: None,
             moved_ids: None,
             job: None,
+            window: None,
             links: Links::default(),
             relay: None,
             loops_behind: 0,
@@ -343,22 +373,30 @@ impl<S> Conn<S> {
         self.extras.as_ref()?.portable.layers.as_ref()
     }
 
-    /// Adds up `measure` over its own output queue and its layers'.
+    /// Adds up `measure` over its own output queue and its layers', and `waiting` of its window.
     #[inline]
-    fn sum(&self, measure: fn(&Outbound) -> usize) -> usize {
+    fn sum(&self, measure: fn(&Outbound) -> usize, waiting: fn(&Window) -> usize) -> usize {
         let own = self.stream.output.as_deref().map_or(0, measure);
-        let Some(layers) = self.layers() else { return own };
+        let Some(extras) = &self.extras else { return own };
+        let own = own.saturating_add(extras.window.as_deref().map_or(0, waiting));
+        let Some(layers) = &extras.portable.layers else { return own };
         layers.queues().map(measure).fold(own, usize::saturating_add)
     }
 
     #[inline]
     fn backlog(&self) -> usize {
-        self.sum(Outbound::backlog)
+        self.sum(Outbound::backlog, Window::backlog)
+    }
+
+    /// The part of the backlog that waits for no reply.
+    #[inline]
+    fn sendable(&self) -> usize {
+        self.sum(Outbound::backlog, |_| 0)
     }
 
     #[inline]
     fn output_memory(&self) -> usize {
-        self.sum(Outbound::memory)
+        self.sum(Outbound::memory, Window::memory)
     }
 
     fn buffers(&self) -> Buffers {
@@ -420,7 +458,8 @@ impl<S> Entry<'_, S> {
 
     #[inline]
     fn charge_output(&mut self, sent: usize) {
-        let (memory, queued) = (self.conn.sum(Outbound::footprint), self.conn.output_memory());
+        let (memory, queued) =
+            (self.conn.sum(Outbound::footprint, Window::footprint), self.conn.output_memory());
         self.charge(Side::Output, Usage { memory, queued, moved: sent });
     }
 

@@ -271,6 +271,10 @@ impl<S> Context<S> {
         let reason = self.entry(key).and_then(|entry| entry.conn.extras.as_mut()?.reason.take());
         let reason = reason.unwrap_or(CloseReason::Finished);
         self.count_close(&reason);
+        if let Some(kind) = reason.error().and_then(|it| Some(self.entry(key)?.kind_of_failure(it)))
+        {
+            self.loop_handle().metrics().count_failure(kind);
+        }
         self.call(state, key, |handler, cx, state| {
             handler.close(cx, state, key, reason);
             Ok(())

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
 
-use crate::channel::socket_options::set_buffer_sizes;
+use super::rate::RateLimit;
+use crate::channel::socket_options::{check_water_marks, set_buffer_sizes};
 use crate::error::{Describe, invalid};
 use crate::pipeline::Layer;
 use crate::sys::socket::{self, Socket};
@@ -27,6 +28,10 @@ pub(super) struct Settings {
     pub(super) read_timeout: Option<Duration>,
     pub(super) write_timeout: Option<Duration>,
     pub(super) idle_timeout: Option<Duration>,
+    pub(super) write_idle_timeout: Option<Duration>,
+    pub(super) reply_window: usize,
+    pub(super) read_rate: Option<RateLimit>,
+    pub(super) write_rate: Option<RateLimit>,
     pub(super) connect_timeout: Duration,
     pub(super) handshake_timeout: Duration,
     pub(super) linger: Duration,
@@ -73,6 +78,10 @@ impl ChannelOptions {
             read_timeout: None,
             write_timeout: None,
             idle_timeout: None,
+            write_idle_timeout: None,
+            reply_window: 128,
+            read_rate: None,
+            write_rate: None,
             connect_timeout: Duration::from_secs(30),
             handshake_timeout: Duration::from_secs(10),
             linger: Duration::from_secs(30),
@@ -111,7 +120,8 @@ impl ChannelOptions {
     }
 
     /// Sets whether reading stops while the channel's own replies are over the high water mark. Replies
-    /// are what it writes while its input is being delivered, or as an offloaded job comes back.
+    /// are what it writes while its input is being delivered, or as an offloaded job comes back, and what
+    /// fills a [reserved place](crate::Channel::reserve_reply).
     ///
     /// By default it does, except on channels that we connected, so that two ends that both write a
     /// lot cannot stop each other. Turn it off on one end of a socket pair for the same reason.
@@ -119,9 +129,26 @@ impl ChannelOptions {
         self.with(|settings| settings.pause_on_full_replies = Some(pause))
     }
 
+    /// Stops delivering messages while this many [reserved replies](crate::Channel::reserve_reply) are
+    /// unwritten (default 128).
+    pub fn reply_window(self, replies: usize) -> Self {
+        self.with(|settings| settings.reply_window = replies)
+    }
+
+    /// Limits how fast the channel reads. The rest waits in the kernel, which slows the peer. Off by default.
+    pub fn read_rate(self, limit: impl Into<Option<RateLimit>>) -> Self {
+        self.with(|settings| settings.read_rate = limit.into())
+    }
+
+    /// Limits how fast the channel sends. The rest waits in its queue, as it would for a slow peer, though no
+    /// timeout counts that wait. Off by default.
+    pub fn write_rate(self, limit: impl Into<Option<RateLimit>>) -> Self {
+        self.with(|settings| settings.write_rate = limit.into())
+    }
+
     /// Raises [`Timeout::Read`](crate::Timeout::Read) when nothing has arrived for this long. Time
     /// during which reading is paused does not count, and input that waits in the kernel has arrived.
-    /// Off by default, as are the next two.
+    /// Off by default, as are the next three.
     pub fn read_timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
         self.with(|settings| settings.read_timeout = timeout.into())
     }
@@ -138,8 +165,13 @@ impl ChannelOptions {
         self.with(|settings| settings.idle_timeout = timeout.into())
     }
 
-    /// Bounds a connect, with its name lookup (default 30 s). A name's addresses are tried in turn,
-    /// each with an equal share of the time that is left.
+    /// Raises [`Timeout::WriteIdle`](crate::Timeout::WriteIdle) when nothing has been sent for this long and
+    /// nothing is queued: the time for [`on_timeout`](crate::Handler::on_timeout) to write a heartbeat.
+    pub fn write_idle_timeout(self, timeout: impl Into<Option<Duration>>) -> Self {
+        self.with(|settings| settings.write_idle_timeout = timeout.into())
+    }
+
+    /// Bounds a connect, with its name lookup and all the name's addresses (default 30 s).
     pub fn connect_timeout(self, timeout: Duration) -> Self {
         self.with(|settings| settings.connect_timeout = timeout)
     }
@@ -200,15 +232,16 @@ impl ChannelOptions {
     pub(crate) fn check(&self) -> io::Result<()> {
         let Settings { low_mark, high_mark, read_timeout, write_timeout, idle_timeout, .. } =
             *self.0;
-        if low_mark > high_mark {
-            return Err(invalid(format!(
-                "the low water mark, {low_mark}, is above the high one, {high_mark}"
-            )));
-        }
-        if [read_timeout, write_timeout, idle_timeout].contains(&Some(Duration::ZERO)) {
+        check_water_marks(low_mark, high_mark)?;
+        if [read_timeout, write_timeout, idle_timeout, self.0.write_idle_timeout]
+            .contains(&Some(Duration::ZERO))
+        {
             return Err(invalid("a read, write or idle timeout is zero; `None` turns one off"));
         }
-        Ok(())
+        if self.0.reply_window == 0 {
+            return Err(invalid("reply_window must be at least 1"));
+        }
+        self.0.read_rate.iter().chain(&self.0.write_rate).try_for_each(RateLimit::check)
     }
 
     /// Sets up a socket that is about to bind or connect, or that has been adopted.
@@ -222,11 +255,13 @@ impl ChannelOptions {
     pub(crate) fn apply(&self, socket: &Socket, family: Family) -> io::Result<()> {
         if family != Family::Unix {
             socket.set_tcp_nodelay(self.0.no_delay).describe("set TCP_NODELAY")?;
-            if let Some(idle) = self.0.keep_alive {
+            match self.0.keep_alive {
                 // The kernel counts it in seconds.
-                let idle = idle.max(Duration::from_secs(1));
-                socket::set_keep_alive(socket, idle).describe("set keep-alive")?;
+                Some(idle) => socket::set_keep_alive(socket, idle.max(Duration::from_secs(1))),
+                // An adopted socket may have it on.
+                None => socket.set_keepalive(false),
             }
+            .describe("set keep-alive")?;
         }
         set_buffer_sizes(socket, self.0.send_buffer, self.0.receive_buffer)
     }

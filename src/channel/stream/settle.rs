@@ -213,6 +213,7 @@ impl<S> Conn<S> {
             (state.inflow.is_held_by(Hold::Link), has(|it| it.links.has_full_sink())),
             (state.inflow.is_held_by(Hold::Named), has(|it| it.portable.user_holds.has_names())),
             (state.inflow.is_held_by(Hold::OtherLoop), has(|it| it.loops_behind > 0)),
+            (state.outflow.owes_replies(), has(|it| it.window.is_some())),
             (state.outflow.is_broken(), has(|it| it.portable.output_error.is_some())),
         ];
         assert!(pairs.iter().all(|(state, record)| state == record), "{pairs:?} in {state:?}");

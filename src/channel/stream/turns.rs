@@ -19,9 +19,9 @@ impl<S> Context<S> {
     pub(super) fn queue_unfinished_sends(&mut self) {
         while let Some(key) = self.streams().common.unfinished_sends.pop_front() {
             self.wait_in(Line::Sockets, move |cx, _| {
-                let entry = cx.entry(key).filter(|it| it.state().outflow.awaits() == Awaits::Turn);
-                if let Some(mut entry) = entry {
-                    entry.change().outflow.wait_for(Awaits::Nothing);
+                if let Some(mut entry) = cx.entry(key)
+                    && entry.change().outflow.stop_waiting_for(Awaits::Turn)
+                {
                     _ = entry.transmit();
                 }
             });
@@ -80,9 +80,7 @@ impl<S> Context<S> {
 impl<S> Entry<'_, S> {
     /// Gives the kernel all that it will take, however long that is.
     pub(super) fn send_out_of_turn(&mut self) -> std::io::Result<()> {
-        if self.state().outflow.awaits() == Awaits::Turn {
-            self.change().outflow.wait_for(Awaits::Nothing);
-        }
+        self.change().outflow.stop_waiting_for(Awaits::Turn);
         let share = self.common.bytes_per_flush;
         self.common.bytes_per_flush = share.max(WHOLE_FLUSH_BYTES);
         let sent = self.transmit();

@@ -2,6 +2,7 @@
 //!
 //! The loop blocks only after it has told producers so, and has then found its queues empty.
 
+mod doorbell;
 mod head_start;
 mod rebuild;
 mod spinning;

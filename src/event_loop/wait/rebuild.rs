@@ -1,13 +1,16 @@
 //! A loop's selector, which is replaced when it has failed or keeps returning with nothing.
 
+use std::cell::OnceCell;
 use std::io;
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
+use super::doorbell::Doorbell;
 use crate::error::Describe;
 use crate::event_loop::clock::Time;
 use crate::event_loop::context::Context;
 use crate::event_loop::options::{LoopOptions, SelectorProvider};
-use crate::sys::Selector;
+use crate::sys::{ReadyKeys, Selector};
 use crate::unwind;
 
 /// The least time between two rebuilds that nobody asked for.
@@ -22,6 +25,8 @@ const TOLERATED_FAILURES: u32 = 100;
 pub(crate) struct Poller {
     selector: Box<dyn Selector>,
     provider: SelectorProvider,
+    /// Made when an outer poller first asks for it.
+    doorbell: OnceCell<Doorbell>,
     threshold: u32,
     empty_returns: u32,
     failures: u32,
@@ -35,6 +40,7 @@ impl Poller {
         Poller {
             selector,
             provider: options.selector.clone(),
+            doorbell: OnceCell::new(),
             threshold: options.rebuild_threshold,
             empty_returns: 0,
             failures: 0,
@@ -53,6 +59,30 @@ impl Poller {
         &mut *self.selector
     }
 
+    pub(crate) fn outer_fd(&self) -> Option<BorrowedFd<'_>> {
+        if self.doorbell.get().is_none() {
+            let made = Doorbell::new(self.selector());
+            _ = self.doorbell.set(
+                made.inspect_err(|error| log::warn!("no descriptor for an outer poller: {error}"))
+                    .ok()?,
+            );
+        }
+        self.doorbell.get()?.fd()
+    }
+
+    /// Whether an outer poller has been told of something that is still to do. It overwrites `keys`.
+    pub(crate) fn has_news_for_outer(&mut self, keys: &mut ReadyKeys) -> bool {
+        self.doorbell.get_mut().is_some_and(|doorbell| doorbell.is_ringing(keys))
+    }
+
+    fn replace_selector(&mut self, new: Box<dyn Selector>) -> io::Result<()> {
+        if let Some(doorbell) = self.doorbell.get_mut() {
+            doorbell.replace(&*self.selector, &*new)?;
+        }
+        self.selector = new;
+        Ok(())
+    }
+
     /// When a broken selector may be replaced.
     #[inline]
     pub(crate) fn deadline(&self) -> Time {
@@ -65,7 +95,9 @@ impl<S> Context<S> {
     pub(crate) fn rebuild_selector(&mut self) -> io::Result<()> {
         let rebuilt = unwind::catch(|| (self.poller.provider)())?
             .and_then(|mut selector| self.register_all(&mut *selector).map(|()| selector));
-        self.poller.selector = rebuilt.describe("rebuild the selector")?;
+        rebuilt
+            .and_then(|new| self.poller.replace_selector(new))
+            .describe("rebuild the selector")?;
         self.handle.0.inbox.set_waker(Some(self.poller.selector.waker()));
         self.handle.0.metrics.rebuilds.add(1);
         (self.poller.empty_returns, self.poller.is_broken) = (0, false);

@@ -3,16 +3,18 @@
 //! A descriptor is removed from the selector before it is closed or given back.
 
 mod drain;
+mod raw;
 mod signals;
 
 use std::any::Any;
 use std::io;
 use std::marker::PhantomData;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::panic::Location;
 use std::rc::Rc;
 
 use self::drain::AtShutdown;
+pub use self::raw::RawWatch;
 pub use self::signals::SignalWatch;
 use super::context::Context;
 use super::tasks::Origin;
@@ -45,9 +47,15 @@ pub enum Next {
     Close,
 }
 
-trait AnyFd: AsFd + Any {}
+trait AnyFd: Any {
+    fn fd(&self) -> BorrowedFd<'_>;
+}
 
-impl<T: AsFd + Any> AnyFd for T {}
+impl<T: AsFd + Any> AnyFd for T {
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.as_fd()
+    }
+}
 
 type SourceHandler<S> = dyn FnMut(Ready, &mut Context<S>, &mut S) -> io::Result<Next>;
 
@@ -68,11 +76,13 @@ pub(super) struct Watches<S: 'static> {
     sources: Table<Source<S>>,
     /// How many of them a graceful shutdown waits for.
     awaited: usize,
+    /// The one whose handler ran last, and is running if it is lifted out.
+    last_called: Option<Key>,
 }
 
 impl<S> Watches<S> {
     pub(super) fn new() -> Self {
-        Watches { sources: Table::default(), awaited: 0 }
+        Watches { sources: Table::default(), awaited: 0, last_called: None }
     }
 
     pub(super) fn shrink(&mut self) {
@@ -86,7 +96,10 @@ impl<S> Context<S> {
     /// The descriptor should be non-blocking. It is only lent to the handler, which therefore cannot
     /// close it while it is registered; the standard sockets and pipes read and write through `&`.
     /// A handler that panics, or fails with anything but `WouldBlock` or `Interrupted`, is logged
-    /// and closed. A shutdown waits for it only after [`drain_with`](Self::drain_with).
+    /// and closed; those two arm a one-shot again. A shutdown waits for it only after
+    /// [`drain_with`](Self::drain_with).
+    ///
+    /// Watching the same descriptor number from inside its handler replaces that watch.
     ///
     /// # Errors
     ///
@@ -116,9 +129,34 @@ impl<S> Context<S> {
         source: T,
         interest: Interest,
         trigger: Trigger,
+        handler: impl FnMut(&T, Ready, &mut Context<S>, &mut S) -> io::Result<Next> + 'static,
+    ) -> Result<WatchId<T>, Rejected<T>> {
+        self.retire_running_watch_of(source.as_fd());
+        self.add_source(source, interest, trigger, handler)
+    }
+
+    /// The running handler may have closed its descriptor behind the loop's back, and been given the
+    /// number again. Removing the old registration later would remove the new one.
+    fn retire_running_watch_of(&mut self, fd: BorrowedFd<'_>) {
+        let is_replaced = |key: &Key| {
+            self.watches.sources.get(*key).is_some_and(|source| {
+                source.handler.is_none() && (*source.fd).fd().as_raw_fd() == fd.as_raw_fd()
+            })
+        };
+        if let Some(key) = self.watches.last_called.filter(is_replaced) {
+            self.close_source(key);
+        }
+    }
+
+    #[track_caller]
+    fn add_source<T: AnyFd>(
+        &mut self,
+        source: T,
+        interest: Interest,
+        trigger: Trigger,
         mut handler: impl FnMut(&T, Ready, &mut Context<S>, &mut S) -> io::Result<Next> + 'static,
     ) -> Result<WatchId<T>, Rejected<T>> {
-        let (fd, token) = (source.as_fd(), self.watches.sources.next_key().token(TAG));
+        let (fd, token) = (source.fd(), self.watches.sources.next_key().token(TAG));
         let registered = self
             .check_open()
             .and_then(|()| sys::check_pollable(fd))
@@ -160,7 +198,7 @@ impl<S> Context<S> {
     /// # Errors
     ///
     /// The id is stale or foreign, or the descriptor is lent to its running handler. From there,
-    /// return [`Next::Close`] or call this in a task.
+    /// call [`close_watch`](Self::close_watch), or this in a task.
     pub fn unwatch<T: 'static>(&mut self, id: WatchId<T>) -> io::Result<T> {
         self.watched(id)?;
         if self.watches.sources.get(id.key).is_some_and(|source| source.handler.is_none()) {
@@ -170,11 +208,24 @@ impl<S> Context<S> {
         Ok(fd.downcast().ok().and_then(Rc::into_inner).ok_or(Error::Closed)?)
     }
 
+    /// Stops watching a descriptor at once, and drops it and its handler. From inside that handler they
+    /// are dropped when it returns, and what it returns is ignored.
+    ///
+    /// # Errors
+    ///
+    /// The id is stale or foreign.
+    pub fn close_watch<T>(&mut self, id: WatchId<T>) -> io::Result<()> {
+        self.check_owner(id.owner)?;
+        self.watches.sources.get(id.key).ok_or(Error::Closed)?;
+        self.close_source(id.key);
+        Ok(())
+    }
+
     fn rewatch(&mut self, key: Key, interest: Interest) -> io::Result<()> {
         let source = self.watches.sources.get_mut(key).ok_or(Error::Closed)?;
         if source.interest != interest || source.trigger != Trigger::Level {
             self.poller.selector_mut().reregister(
-                source.fd.as_fd(),
+                (*source.fd).fd(),
                 key.token(TAG),
                 interest,
                 source.trigger,
@@ -187,7 +238,7 @@ impl<S> Context<S> {
     fn remove_source(&mut self, key: Key) -> Option<Rc<dyn AnyFd>> {
         let Source { handler, fd, at_shutdown, .. } = self.watches.sources.remove(key)?;
         self.watches.awaited -= usize::from(at_shutdown.is_awaited());
-        if let Err(error) = self.poller.selector_mut().deregister(fd.as_fd()) {
+        if let Err(error) = self.poller.selector_mut().deregister((*fd).fd()) {
             self.distrust_selector(&error);
         }
         self.discard(handler);
@@ -218,6 +269,7 @@ impl<S> Context<S> {
         }
         let Some(mut handler) = source.handler.take() else { return };
         source.armed = source.trigger != Trigger::OneShot;
+        self.watches.last_called = Some(key);
         let (origin, mut change) = (source.origin, None);
         // The usual answer stays inside the guard: copying a result out would double the cost.
         let survived = self.guard(origin, |cx| match handler(ready, cx, state) {
@@ -240,7 +292,10 @@ impl<S> Context<S> {
             Ok(Next::Keep) => Ok(()),
             Ok(Next::Watch(interest)) => self.rewatch(key, interest),
             Ok(Next::Close) => return self.close_source(key),
-            Err(error) if is_try_again(&error) => Ok(()),
+            Err(error) if is_try_again(&error) => match self.watches.sources.get(key) {
+                Some(source) if !source.armed => self.rewatch(key, source.interest),
+                _ => Ok(()),
+            },
             Err(error) => Err(error),
         };
         if let Err(error) = outcome {
@@ -251,7 +306,7 @@ impl<S> Context<S> {
     pub(super) fn register_sources(&self, selector: &mut dyn Selector) -> io::Result<()> {
         self.watches.sources.iter().try_for_each(|(key, source)| {
             let interest = if source.armed { source.interest } else { Interest::empty() };
-            selector.register(source.fd.as_fd(), key.token(TAG), interest, source.trigger)
+            selector.register((*source.fd).fd(), key.token(TAG), interest, source.trigger)
         })
     }
 }

@@ -3,12 +3,15 @@
 //! A write is queued whole or not at all. A failure of the socket breaks only the output: what the
 //! kernel had received is still read.
 
+mod in_order;
 mod layers;
+mod pace;
 mod read;
 mod relay;
 mod unix;
 mod write;
 
+pub(super) use self::pace::Pacers;
 pub(super) use self::read::ReadCause;
 pub(super) use self::relay::Relay;
-pub(super) use self::write::Writer;
+pub(super) use self::write::{Writer, means_connection_is_lost};

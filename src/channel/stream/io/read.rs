@@ -169,11 +169,17 @@ impl<S> Reader<'_, S> {
             return Ok(true);
         }
         let mut entry = self.entry();
+        let allowed =
+            if entry.conn.has_read_rate() { entry.allowed_to_read() } else { Some(READ_BYTES) };
+        let Some(most) = allowed else {
+            *self.is_drained = false;
+            return Ok(false);
+        };
         let mut buffer = entry.common.inbound.for_reading(entry.conn.stream.input.take());
-        let count = entry.receive(&mut buffer);
-        *self.is_drained = count < READ_BYTES;
+        let count = entry.receive(&mut buffer, most);
+        *self.is_drained = count < most;
         self.decode(buffer, count, false)?;
-        Ok(count == READ_BYTES)
+        Ok(count == most)
     }
 
     fn decode_kept(&mut self, is_last: bool) -> io::Result<()> {
@@ -286,19 +292,21 @@ impl<S> Reader<'_, S> {
 impl<S> Entry<'_, S> {
     /// Reads once, and appends what that stands for to `buffer`. Returns the number of bytes read.
     #[inline(always)]
-    fn receive(&mut self, buffer: &mut Inbound) -> usize {
+    fn receive(&mut self, buffer: &mut Inbound, most: usize) -> usize {
         let has_layers = self.conn.layers().is_some();
         let common = &mut *self.common;
         let target = if has_layers { &mut common.encoded_input } else { &mut *buffer };
         let fds = self.conn.stream.options.0.receives_fds.then_some(&mut common.fds);
-        let result = self.conn.stream.transport.receive(target.appendable(), READ_BYTES, fds);
+        let result = self.conn.stream.transport.receive(target.appendable(), most, fds);
         if !common.fds.is_empty() {
             self.keep_fds();
         }
         match result {
             Ok(0) => self.see_end_of_transport(),
             Ok(count) => {
+                self.count_received(count);
                 if self.conn.extras.is_some() {
+                    self.pay_for_read(count);
                     self.note_received(count);
                 }
                 if has_layers {

@@ -10,8 +10,9 @@ use super::write::Writer;
 use crate::channel::stream::calls::ChannelId;
 use crate::channel::stream::handler::{Batch, Stopped};
 use crate::channel::stream::state::{Activity, Call, Hold};
+use crate::channel::stream::tally::RelayPartner;
 use crate::channel::stream::{Conn, Entry};
-use crate::error::invalid;
+use crate::error::{describe_about, invalid};
 use crate::event_loop::Context;
 use crate::sys::zero_copy::SplicePipe;
 use crate::table::Key;
@@ -62,7 +63,7 @@ impl<S> Context<S> {
     /// The end of one's input ends the other's output, and when one closes so does the other. Their
     /// handlers get no more messages, and no `on_end_of_input`. If one fails, is cut or is closed with
     /// bytes still to pass, the other sends what it has and is then reset, so that its peer cannot take
-    /// a part for the whole. By default a shutdown lets a relay go on until its timeout.
+    /// a part for the whole; its reason has the first one's error, with its kind and code. By default a shutdown lets a relay go on until its timeout.
     ///
     /// # Errors
     ///
@@ -125,8 +126,9 @@ impl<S> Context<S> {
         // A sink whose peer has gone still has input to pass on, and ends the relay after that. Until
         // then this side is read and dropped, or its own peer might never get to reading.
         if self.entry(sink).is_some_and(|sink| !sink.state().outflow.is_broken()) {
-            let cause = format!("the other side of the relay takes no more: {error}");
-            self.fail_channel(source, io::Error::new(io::ErrorKind::ConnectionAborted, cause));
+            let cause = format!("its other side takes no more: {error}");
+            let error = io::Error::new(io::ErrorKind::ConnectionAborted, cause);
+            self.fail_channel(source, describe_about(RelayPartner, "relay", error));
         }
         Stopped::NeedsMore
     }
@@ -151,7 +153,8 @@ impl<S> Context<S> {
     fn splice_partner(&mut self, source: Key) -> Option<Key> {
         let entry = self.entry(source)?;
         let is_drained = entry.state().may_decode() && !entry.has_input();
-        let sink = entry.conn.relays_to().filter(|_| is_drained && is_bare(entry.conn))?;
+        let is_free = is_drained && is_bare(entry.conn) && !entry.conn.has_read_rate();
+        let sink = entry.conn.relays_to().filter(|_| is_free)?;
         let entry = self.entry(sink)?;
         (entry.is_unobstructed() && entry.conn.backlog() == 0 && is_bare(entry.conn))
             .then_some(sink)
@@ -204,6 +207,7 @@ impl<S> Entry<'_, S> {
             Ok(0) => {}
             Ok(count) => {
                 self.note_relayed(count);
+                self.count_received(count);
                 self.note_received(count);
                 self.note_delivered();
                 self.note_activity();

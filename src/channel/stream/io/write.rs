@@ -6,13 +6,14 @@ use crate::channel::memory::Load;
 use crate::channel::phase::{Awaits, RETRY_DELAY};
 use crate::channel::stream::Entry;
 use crate::channel::stream::state::{Call, Deadline, Hold, Origin, OutputStage};
+use crate::channel::stream::window::Window;
 use crate::error::{Error, describe, duplicate};
 use crate::event_loop::Context;
 use crate::pipeline::{CloseReason, Event, Layers, Pipeline};
 use crate::sys::AnyBox;
 use crate::table::Key;
 use crate::unwind;
-use crate::wire::{Checkpoint, Outbound, Output, Progress};
+use crate::wire::{Checkpoint, Outbound, Output, Progress, Quota};
 
 /// About how much longer a byte takes to send through layers, such as TLS.
 const LAYERS_SLOWDOWN: usize = 4;
@@ -123,7 +124,11 @@ impl<S> Entry<'_, S> {
         state.life.is_connected()
             && state.outflow.is_open()
             && !state.outflow.is_waiting()
-            && self.conn.layers().is_none()
+            && self.conn.extras.as_ref().is_none_or(|_| {
+                self.conn.layers().is_none()
+                    && !self.conn.has_write_rate()
+                    && !state.outflow.owes_replies()
+            })
     }
 
     #[inline(always)]
@@ -133,6 +138,9 @@ impl<S> Entry<'_, S> {
         run: impl FnOnce(&mut AnyBox, &mut Output<'_>) -> io::Result<R>,
     ) -> io::Result<R> {
         let is_unobstructed = self.is_unobstructed();
+        if !is_unobstructed && self.state().outflow.owes_replies() {
+            return self.reborrow().run_behind_places(writer, run);
+        }
         let stream = &mut self.conn.stream;
         let (before, direct) = match stream.output.as_deref() {
             Some(queue) => (Before { end: queue.checkpoint(), memory: queue.memory() }, None),
@@ -205,7 +213,7 @@ impl<S> Entry<'_, S> {
                 queue.roll_back(before.end);
                 return admitted;
             }
-            queue.longest_write = queue.longest_write.max(len);
+            queue.note_write(len);
         }
         let backlog = self.conn.backlog();
         if backlog > self.conn.stream.options.0.high_mark {
@@ -222,9 +230,10 @@ impl<S> Entry<'_, S> {
 
     pub(crate) fn load(&self) -> Load {
         let (stream, outflow) = (&self.conn.stream, self.state().outflow);
+        let queued = stream.output.as_ref().map_or(0, |queue| queue.longest_write);
         Load {
             memory: self.conn.output_memory(),
-            longest_write: stream.output.as_ref().map_or(0, |queue| queue.longest_write),
+            longest_write: queued.max(self.conn.window().map_or(0, Window::longest_write)),
             is_behind: outflow.is_waiting() || !outflow.is_writable(),
         }
     }
@@ -232,7 +241,15 @@ impl<S> Entry<'_, S> {
     /// Applies the hard limits to the write of `len` bytes that has just joined the queue.
     fn admit(&self, len: usize) -> io::Result<()> {
         let load = self.load();
-        let load = Load { memory: load.memory - len, ..load };
+        self.admit_to(Load { memory: load.memory - len, ..load }, len)
+    }
+
+    /// The same, for one that is about to.
+    pub(super) fn admit_more(&self, len: usize) -> io::Result<()> {
+        self.admit_to(self.load(), len)
+    }
+
+    fn admit_to(&self, load: Load, len: usize) -> io::Result<()> {
         let budget = self.account.output_with(&self.conn.charge, load.memory);
         load.admit(len, self.conn.stream.options.0.output_limit(), budget)
     }
@@ -261,14 +278,20 @@ impl<S> Entry<'_, S> {
             let flushed = self.guard(
                 "a layer, or a buffer's destructor,",
                 #[inline(always)]
-                |entry| entry.flush_queues(&mut sent),
+                |entry| match entry.conn.has_write_rate() {
+                    false => entry.flush_up_to(usize::MAX, &mut sent),
+                    true => entry.flush_paced(&mut sent),
+                },
             );
             if !self.common.marks.is_empty() {
                 self.announce_marks();
             }
             match flushed {
                 Ok(progress) => self.record_send(sent, progress),
-                Err(error) => return Err(self.fail_send(error)),
+                Err(error) => {
+                    self.count_sent(sent);
+                    return Err(self.fail_send(error));
+                }
             }
         }
         self.update_pressure(sent);
@@ -276,7 +299,11 @@ impl<S> Entry<'_, S> {
     }
 
     #[inline(always)]
-    fn flush_queues(&mut self, sent: &mut usize) -> io::Result<Progress> {
+    pub(super) fn flush_up_to(
+        &mut self,
+        most_bytes: usize,
+        sent: &mut usize,
+    ) -> io::Result<Progress> {
         let (stream, common) = (&mut self.conn.stream, &mut *self.common);
         let (transport, marks, share) =
             (&stream.transport, &mut common.marks, common.bytes_per_flush);
@@ -284,12 +311,17 @@ impl<S> Entry<'_, S> {
             Some(layers) => {
                 let finishing = stream.state.outflow.stage() == OutputStage::SayingGoodbye;
                 let send = |queue: &mut Outbound| {
-                    queue.flush(transport, sent, share / LAYERS_SLOWDOWN, marks)
+                    queue.flush(
+                        transport,
+                        sent,
+                        Quota { share: share / LAYERS_SLOWDOWN, most_bytes },
+                        marks,
+                    )
                 };
                 layers.flush(&mut stream.output, finishing, &mut common.outbound, send)
             }
             None => match &mut stream.output {
-                Some(queue) => queue.flush(transport, sent, share, marks),
+                Some(queue) => queue.flush(transport, sent, Quota { share, most_bytes }, marks),
                 None => Ok(Progress::Done),
             },
         }
@@ -354,6 +386,7 @@ impl<S> Entry<'_, S> {
 
     /// Drops what has been written and not sent, and then has `trim` go over the layers.
     pub(crate) fn drop_output(&mut self, trim: fn(&mut Layers)) {
+        self.drop_window();
         _ = self.guard("a destructor", |entry| {
             entry.conn.stream.output = None;
             Ok(())
@@ -368,6 +401,7 @@ impl<S> Entry<'_, S> {
     #[inline(always)]
     pub(super) fn record_send(&mut self, sent: usize, progress: Progress) {
         if sent > 0 {
+            self.count_sent(sent);
             self.note_activity();
             if self.conn.extras.is_some() {
                 self.note_sent();
@@ -428,7 +462,7 @@ impl<S> Entry<'_, S> {
     }
 }
 
-fn means_connection_is_lost(error: &io::Error) -> bool {
+pub(crate) fn means_connection_is_lost(error: &io::Error) -> bool {
     use ErrorKind::*;
     matches!(error.kind(), ConnectionReset | BrokenPipe | ConnectionAborted | ConnectionRefused)
         || matches!(error.kind(), NotConnected | TimedOut)

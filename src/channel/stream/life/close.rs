@@ -10,8 +10,9 @@ use crate::channel::phase::{Drain, Phase};
 use crate::channel::stream::Entry;
 use crate::channel::stream::notices::Notice;
 use crate::channel::stream::settle::Registration;
-use crate::channel::stream::state::{Activity, Setup, Step};
-use crate::error::{Error, duplicate};
+use crate::channel::stream::state::{Activity, OutputStage, Setup, Step};
+use crate::channel::stream::tally::RelayPartner;
+use crate::error::{Error, describe_about, duplicate};
 use crate::event_loop::Context;
 use crate::pipeline::CloseReason;
 use crate::table::Key;
@@ -73,14 +74,14 @@ impl<S> Context<S> {
         if entry.state().life.is_open() || entry.conn.relays_to().is_none() {
             return;
         }
-        let partner_has = |what: String| {
-            let cause = format!("the other side of the relay {what}");
-            CloseReason::Failed(io::Error::new(io::ErrorKind::ConnectionAborted, cause))
+        let by_partner = |error| {
+            CloseReason::Failed(describe_about(RelayPartner, "the other side of the relay", error))
         };
+        let partner_has = |what| by_partner(io::Error::new(io::ErrorKind::ConnectionAborted, what));
         let reason = entry.conn.extras().reason.as_ref().map(|reason| match reason {
             CloseReason::ShutDown => CloseReason::ShutDown,
-            CloseReason::Failed(error) => partner_has(format!("has failed: {error}")),
-            _ => partner_has("was ended in mid-stream".into()),
+            CloseReason::Failed(error) => by_partner(duplicate(error)),
+            _ => partner_has("it was ended in mid-stream"),
         });
         let Some(partner) = self.leave_relay(key) else { return };
         self.leave_relay(partner);
@@ -88,7 +89,7 @@ impl<S> Context<S> {
         let Some(mut entry) = self.entry(partner).filter(|it| it.state().life.is_open()) else {
             return;
         };
-        let dropped = || entry.has_waiting_input().then(|| partner_has("has closed".into()));
+        let dropped = || entry.has_waiting_input().then(|| partner_has("it has closed"));
         match reason.or_else(dropped) {
             Some(reason) => {
                 entry.record_output_error();
@@ -141,7 +142,8 @@ impl<S> Context<S> {
     fn tear_down_extras(&mut self, key: Key) {
         self.update_sources(key);
         self.end_relay_if_closing(key);
-        let Some(entry) = self.entry(key) else { return };
+        let Some(mut entry) = self.entry(key) else { return };
+        entry.drop_window();
         let is_established = entry.state().life.setup() == Setup::Established;
         let name = entry.conn.stream.peer.is_host().then(|| entry.conn.stream.peer.clone());
         let extras = entry.conn.extras();
@@ -164,6 +166,7 @@ impl<S> Context<S> {
         if let Some(job) = job {
             self.orphan_job(job);
         }
+        self.end_dial(key);
         if let Some(name) = name {
             self.leave_look_up(key, &name);
         }
@@ -173,6 +176,10 @@ impl<S> Context<S> {
 impl<S> Entry<'_, S> {
     /// Takes every step towards the end that can be taken now.
     pub(crate) fn advance_ending(&mut self) {
+        if self.state().outflow.stage() == OutputStage::Resetting {
+            // What has failed may be the very thing that the replies wait for.
+            self.drop_window();
+        }
         while let Some(step) = self.state().next_step(self.conn.buffers()) {
             match step {
                 Step::Close => self.close(),

@@ -93,7 +93,7 @@ impl<M: ?Sized, S> Channel<'_, M, S> {
     ///
     /// # Errors
     ///
-    /// The channel is closed, connecting, relayed, moving, being upgraded, or waiting for a reply or
+    /// The channel is closed, connecting, relayed, moving, being upgraded, or waiting for a reply, reserved or not, or
     /// an offloaded job.
     ///
     /// ```compile_fail,E0277
@@ -220,9 +220,7 @@ impl<S> Context<S> {
         stream.state.inflow.release(Hold::Link);
         stream.state.inflow.release(Hold::OtherLoop);
         stream.state.inflow.release(Hold::Turn);
-        if stream.state.outflow.awaits() == Awaits::Turn {
-            stream.state.outflow.wait_for(Awaits::Nothing);
-        }
+        stream.state.outflow.stop_waiting_for(Awaits::Turn);
         let Extras { portable: extras, alarm, links, .. } = *extras.unwrap_or_default();
         if let Some((alarm, _)) = alarm {
             self.cancel_timer(alarm);

@@ -162,6 +162,7 @@ impl<S> Context<S> {
         let mut entry = self.entry(key).expect("it has just been inserted");
         entry.conn.active_at = entry.common.clock.now().into();
         entry.mark_dirty();
+        entry.update_pacers();
         for index in 0..entry.conn.stream.options.0.layers.len() {
             let make = Arc::clone(&entry.conn.stream.options.0.layers[index]);
             match entry.guard("a layer's factory", |_| make()) {
@@ -199,6 +200,7 @@ impl<S> Entry<'_, S> {
         }
         self.change().life.connect();
         self.restart(Deadline::Idle);
+        self.restart(Deadline::WriteIdle);
         self.notify(Event::Open);
         self.begin_handshake_if_due();
     }

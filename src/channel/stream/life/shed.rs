@@ -37,6 +37,7 @@ impl<S> Conn<S> {
             && state.life.is_live()
             && !state.inflow.is_held_by(Hold::Job)
             && !state.inflow.is_held_by(Hold::Reply)
+&& !state.outflow.owes_replies()
             && now.since(self.active_at.into()) >= SILENCE
     }
 }
@@ -94,10 +95,15 @@ impl<S> Context<S> {
         };
         entry.compact();
         // While it is being read, its input is lifted out.
-        if entry.has_input() && entry.state().wants_bytes(true) {
-            entry.charge_input(entry.conn.stream.transport.unread_bytes());
+        let state = *entry.state();
+        if entry.has_input() && (state.wants_bytes(true) || state.inflow.awaits_turn()) {
+            let undecoded =
+                entry.conn.stream.input.as_ref().filter(|_| state.inflow.has_undecoded());
+            let waiting = undecoded.map_or(0, |input| input.pending().len());
+            entry.charge_input(waiting + entry.conn.stream.transport.unread_bytes());
         }
-        if entry.state().outflow.awaits() == Awaits::Writable && entry.is_ready(Interest::WRITE) {
+        let could_send = matches!(state.outflow.awaits(), Awaits::Writable | Awaits::Turn);
+        if could_send && entry.is_ready(Interest::WRITE) {
             entry.charge_output(usize::MAX);
         }
     }

@@ -12,7 +12,7 @@ use std::time::Duration;
 use crate::channel::phase::Awaits;
 use crate::channel::stream::Entry;
 use crate::channel::stream::io::ReadCause;
-use crate::channel::stream::state::{Deadline, Deadlines, KernelQueues, OutputStage, Step};
+use crate::channel::stream::state::{Deadline, Deadlines, Hold, KernelQueues, OutputStage, Step};
 use crate::error::describe;
 use crate::event_loop::{Context, Time};
 use crate::pipeline::{CloseReason, Event, Timeout};
@@ -84,11 +84,13 @@ impl<S> Context<S> {
                 Deadline::Look => _ = entry.look(),
                 Deadline::Read => entry.check_read_timeout(),
                 Deadline::Idle => entry.check_idle_timeout(),
+                Deadline::WriteIdle => entry.check_write_idle_timeout(),
+                Deadline::ReadRate => entry.set_hold(Hold::Rate, false),
                 Deadline::Write => entry.check_write_timeout(),
                 Deadline::Linger => entry.check_linger(),
                 Deadline::Farewell => entry.check_farewell(now),
                 Deadline::Handshake => self.check_handshake_timeout(state, key),
-                Deadline::Connect => self.check_connect_timeout(key),
+                Deadline::Connect => self.pass_connect_deadline(key),
                 Deadline::Retry if entry.is_connecting() => self.attempt_connect(key),
                 Deadline::Retry => entry.change().outflow.wait_for(Awaits::Nothing),
             }
@@ -102,15 +104,6 @@ impl<S> Context<S> {
         if let Some(mut entry) = self.entry(key).filter(Entry::is_handshaking) {
             let peer = &entry.conn.stream.peer;
             entry.cut(timed_out(format_args!("handshake with {peer}"), "timed out"));
-        }
-    }
-
-    fn check_connect_timeout(&mut self, key: Key) {
-        match self.entry(key).is_some_and(|entry| entry.is_ready(Interest::WRITE)) {
-            true => self.continue_connect(key),
-            false => {
-                self.abandon_attempt(key, io::Error::new(io::ErrorKind::TimedOut, "timed out"))
-            }
         }
     }
 }
@@ -129,7 +122,7 @@ impl<S> Entry<'_, S> {
     }
 
     #[inline]
-    pub(super) fn set_deadline(&mut self, deadline: Deadline, time: Time) {
+    pub(crate) fn set_deadline(&mut self, deadline: Deadline, time: Time) {
         if time < self.deadlines().set(deadline, time) {
             self.mark_dirty();
         }
@@ -151,7 +144,7 @@ impl<S> Entry<'_, S> {
         was_set
     }
 
-    /// How long one of the four timeouts is, if it applies to the channel as it is now.
+    /// How long one of the timeouts is, if it applies to the channel as it is now.
     #[inline]
     fn timeout(&self, deadline: Deadline) -> Option<Duration> {
         let (settings, state) = (&self.conn.stream.options.0, self.state());
@@ -161,12 +154,13 @@ impl<S> Entry<'_, S> {
             _ if !is_serving => None,
             Deadline::Read => settings.read_timeout,
             Deadline::Idle => settings.idle_timeout,
+            Deadline::WriteIdle => settings.write_idle_timeout,
             _ => settings.write_timeout.filter(|_| state.outflow.is_waiting()),
         };
         timeout.filter(|_| state.life.is_connected())
     }
 
-    /// Starts one of the four timeouts over, as the options now have it.
+    /// Starts one of the timeouts over, as the options now have it.
     #[inline]
     pub(crate) fn restart(&mut self, deadline: Deadline) {
         match self.timeout(deadline) {
@@ -208,6 +202,7 @@ impl<S> Entry<'_, S> {
     }
 
     pub(crate) fn note_sent(&mut self) {
+        self.restart(Deadline::WriteIdle);
         self.note_output_taken();
         self.look_again_later();
     }
@@ -245,7 +240,7 @@ impl<S> Entry<'_, S> {
         let now = KernelQueues { unacknowledged: transport.unacknowledged_bytes(), unread };
         let before = self.deadlines().record_look(now);
         let has_taken = now.unacknowledged < before.unacknowledged
-            || self.state().outflow.awaits() == Awaits::Turn
+            || matches!(self.state().outflow.awaits(), Awaits::Turn | Awaits::Rate)
             || self.state().outflow.awaits() == Awaits::Writable && self.is_ready(Interest::WRITE);
         if has_taken {
             self.note_output_taken();
@@ -260,7 +255,9 @@ impl<S> Entry<'_, S> {
     }
 
     fn is_only_awaiting_loop(&self) -> bool {
-        self.state().must_resume(self.has_input()) || self.state().inflow.awaits_turn()
+        self.state().must_resume(self.has_input())
+            || self.state().inflow.awaits_turn()
+            || self.state().inflow.is_held_by(Hold::Rate)
     }
 
     fn has_input_to_read(&self) -> bool {
@@ -284,6 +281,14 @@ impl<S> Entry<'_, S> {
         self.restart(Deadline::Idle);
     }
 
+    fn check_write_idle_timeout(&mut self) {
+        let is_idle = self.conn.sendable() == 0 && !self.is_handshaking();
+        if self.timeout(Deadline::WriteIdle).is_some() && is_idle {
+            self.notify(Event::Timeout(Timeout::WriteIdle));
+        }
+        self.restart(Deadline::WriteIdle);
+    }
+
     fn check_write_timeout(&mut self) {
         if self.timeout(Deadline::Write).is_some() && !self.look() {
             self.notify(Event::Timeout(Timeout::Write));
@@ -297,6 +302,9 @@ impl<S> Entry<'_, S> {
             }
         } else if self.is_only_awaiting_peer() {
             self.end();
+        } else if self.conn.only_awaits_replies() && self.conn.extras().reason.is_none() {
+            // The delay is ours. A channel that has failed is not kept for it.
+            self.restart(Deadline::Linger);
         } else if !self.look() {
             let (peer, limit) = (&self.conn.stream.peer, self.conn.stream.options.0.linger);
             let cause = format!("the peer has taken nothing for {limit:?}");

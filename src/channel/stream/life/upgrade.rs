@@ -20,7 +20,7 @@ impl<M: ?Sized, S> Channel<'_, M, S> {
     /// handler gets `on_close`, and the new one is dropped.
     ///
     /// The timer, marks, holds and waiting events are the channel's, and so pass to the new handler. A
-    /// job that the old one has offloaded comes back first. A move that has not happened is called off.
+    /// job that the old one has offloaded comes back first, as do reserved replies. A move that has not happened is called off.
     /// Ids and handles go on working if the outbound message's type is the same.
     pub fn upgrade<H: Handler<S>>(&mut self, codec: H::Codec, handler: H) {
         let mut entry = self.own();
@@ -75,6 +75,7 @@ impl<S> Entry<'_, S> {
         let state = self.state();
         state.inflow.is_held_by(Hold::Upgrade)
             && state.life.is_open()
+            && !state.outflow.owes_replies()
             && !self.conn.has_job_for_old_handler()
     }
 }

@@ -5,6 +5,8 @@
 
 mod handle;
 mod mailbox;
+mod reply;
 
 pub use self::handle::ChannelHandle;
 pub(super) use self::mailbox::Mailbox;
+pub use self::reply::Reply;

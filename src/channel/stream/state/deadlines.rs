@@ -12,6 +12,7 @@ pub(crate) enum Deadline {
     Look,
     Read,
     Idle,
+    WriteIdle,
     Write,
     /// For a closing channel whose peer takes nothing, and a broken one that delivers nothing.
     Linger,
@@ -19,13 +20,18 @@ pub(crate) enum Deadline {
     Farewell,
     Handshake,
     Connect,
+    /// For a connect or a send.
     Retry,
+    ReadRate,
 }
 
 impl Deadline {
-    pub(crate) const ALL: [Deadline; 10] = {
+    pub(crate) const ALL: [Deadline; 12] = {
         use Deadline::*;
-        [User, Look, Read, Idle, Write, Linger, Farewell, Handshake, Connect, Retry]
+        [
+            User, Look, Read, Idle, WriteIdle, Write, Linger, Farewell, Handshake, Connect, Retry,
+            ReadRate,
+        ]
     };
 }
 

@@ -23,6 +23,10 @@ pub(crate) enum Hold {
     Reply,
     /// By `offload_in_order`.
     Job,
+    /// Its window of reserved replies is full.
+    Window,
+    /// It has read what its rate limit allows for now.
+    Rate,
     /// Its own replies are over the high water mark.
     OwnOutput,
     /// At least one channel that it is linked to is unwritable.
@@ -38,7 +42,7 @@ pub(crate) enum Hold {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Holds(u16);
+pub(crate) struct Holds(u32);
 
 impl Holds {
     pub(crate) const NONE: Holds = Holds(0);
@@ -46,7 +50,7 @@ impl Holds {
     pub(crate) const fn of<const N: usize>(holds: [Hold; N]) -> Holds {
         let (mut bits, mut index) = (0, 0);
         while index < N {
-            bits |= 1 << holds[index] as u16;
+            bits |= 1 << holds[index] as u32;
             index += 1;
         }
         Holds(bits)

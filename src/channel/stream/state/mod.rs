@@ -94,6 +94,12 @@ impl State {
         self.life.stop(Activity::Moving) && self.inflow.release(Hold::Move)
     }
 
+    /// The reserved replies have all been written, or never will be.
+    pub(super) fn pay_off_replies(&mut self) {
+        self.outflow.pay_off_replies();
+        self.inflow.release(Hold::Window);
+    }
+
     pub(super) fn break_output(&mut self, has_lost: bool) {
         self.outflow.break_off(has_lost);
         self.inflow.release(Hold::OwnOutput);
@@ -121,7 +127,7 @@ impl State {
             // To throw away: closing a socket with unread input sends a reset.
             return !life.is(Activity::Detaching);
         }
-        if inflow.stage() != InputStage::Open {
+        if inflow.stage() != InputStage::Open || inflow.is_held_by(Hold::Rate) {
             return false;
         }
         let is_drain_waiting = matches!(life.drain(), Drain::Answering | Drain::Queued);
@@ -179,7 +185,10 @@ impl State {
         if !life.is_open() || life.is(Activity::Relaying) || life.drain() == Drain::Told {
             return true;
         }
-        if inflow.is_held_by_any(WORK_IN_HAND) || inflow.awaits_turn() {
+        if inflow.is_held_by_any(WORK_IN_HAND)
+            || inflow.awaits_turn()
+            || self.outflow.owes_replies()
+        {
             return false;
         }
         if inflow.is_held_by_any(PLAIN_PAUSES) {
@@ -195,7 +204,7 @@ impl State {
     pub(super) fn next_step(&self, buffers: Buffers) -> Option<Step> {
         let State { life, inflow, outflow } = *self;
         let is_closing = life.phase() == Phase::Closing;
-        let is_flushed = !buffers.has_output && !outflow.is_waiting();
+        let is_flushed = !buffers.has_output && !outflow.owes_replies() && !outflow.is_waiting();
         let can_just_close = is_closing && inflow.is_exhausted();
         match outflow.stage() {
             _ if !life.is_live() => None,
@@ -256,6 +265,8 @@ impl State {
         implies(outflow.is_broken(), !outflow.is_waiting() && !inflow.is_peer_present());
         implies(inflow.is_exhausted(), inflow.stage() != InputStage::Open);
         implies(inflow.is_held_by(Hold::OwnOutput), !outflow.is_writable() && !outflow.is_broken());
+        implies(inflow.is_held_by(Hold::Window), outflow.owes_replies());
+        implies(outflow.owes_replies(), !has_sent_an_end && !life.is(Activity::Moving));
         implies(life.is(Activity::Detaching), !life.is_open());
         implies(life.is(Activity::Moving), life.is_open() && inflow.is_held_by(Hold::Move));
         implies(life.is(Activity::Moving), !inflow.is_held_by(Hold::Job));

@@ -34,11 +34,20 @@ enum Pressure {
     Unwritable,
 }
 
+/// Where a write goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Route {
+    ToQueue,
+    /// Into the window, behind replies that are reserved and not yet written.
+    BehindReplies,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Outflow {
     stage: OutputStage,
     awaits: Awaits,
     pressure: Pressure,
+    route: Route,
     /// It wraps, and only shows whether there was a write between two moments.
     writes: u16,
 }
@@ -46,7 +55,7 @@ pub(crate) struct Outflow {
 impl Outflow {
     pub(super) fn new() -> Outflow {
         let (stage, pressure) = (OutputStage::Open, Pressure::Writable);
-        Outflow { stage, awaits: Awaits::Nothing, pressure, writes: 0 }
+        Outflow { stage, awaits: Awaits::Nothing, pressure, route: Route::ToQueue, writes: 0 }
     }
 
     #[inline]
@@ -79,6 +88,29 @@ impl Outflow {
         if !self.is_broken() {
             self.awaits = awaits;
         }
+    }
+
+    /// Returns whether that is what it was waiting for.
+    pub(crate) fn stop_waiting_for(&mut self, awaits: Awaits) -> bool {
+        let was_waiting = self.awaits == awaits;
+        if was_waiting {
+            self.awaits = Awaits::Nothing;
+        }
+        was_waiting
+    }
+
+    #[inline]
+    pub(crate) fn owes_replies(self) -> bool {
+        self.route == Route::BehindReplies
+    }
+
+    #[inline]
+    pub(crate) fn owe_replies(&mut self) {
+        self.route = Route::BehindReplies;
+    }
+
+    pub(super) fn pay_off_replies(&mut self) {
+        self.route = Route::ToQueue;
     }
 
     #[inline]

@@ -9,6 +9,7 @@ use crate::error::{Error, invalid};
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Call {
     Write,
+    Reserve,
     Flush,
     AddLayer,
     Offload,
@@ -30,6 +31,7 @@ enum Obstacle {
     Relaying,
     AwaitingJob,
     AwaitingReply,
+    OwingReplies,
 }
 
 impl Call {
@@ -37,14 +39,23 @@ impl Call {
     fn obstacles(self) -> &'static [Obstacle] {
         use Obstacle::*;
         match self {
-            Call::Write | Call::AddLayer => &[Ended, OutputEnded],
+            Call::Write => &[Ended, OutputEnded],
+            Call::Reserve => &[Ended, OutputEnded, Moving],
+            Call::AddLayer => &[Ended, OutputEnded, OwingReplies],
             Call::Flush => &[Ended, OutputBroken],
             Call::Offload => &[Closing, Moving, AwaitingJob],
             // It cannot be refused for a move, and calls that off instead.
             Call::Upgrade => &[Closing],
-            Call::Move => {
-                &[Closing, Connecting, Moving, Upgrading, Relaying, AwaitingJob, AwaitingReply]
-            }
+            Call::Move => &[
+                Closing,
+                Connecting,
+                Moving,
+                Upgrading,
+                Relaying,
+                AwaitingJob,
+                AwaitingReply,
+                OwingReplies,
+            ],
             Call::Relay => &[Closing, Moving, Relaying],
             Call::Detach => &[Ended, OutputEnded, Connecting, Relaying],
         }
@@ -53,6 +64,7 @@ impl Call {
     fn verb(self) -> &'static str {
         match self {
             Call::Write => "be written to",
+            Call::Reserve => "reserve a reply",
             Call::Flush => "be flushed",
             Call::AddLayer => "take a layer",
             Call::Offload => "offload a job",
@@ -77,6 +89,7 @@ impl State {
             Obstacle::Upgrading => inflow.is_held_by(Hold::Upgrade),
             Obstacle::Relaying => life.is(Activity::Relaying),
             Obstacle::AwaitingJob => inflow.is_held_by(Hold::Job),
+            Obstacle::OwingReplies => outflow.owes_replies(),
             Obstacle::AwaitingReply => inflow.is_held_by(Hold::Reply),
         }
     }
@@ -91,6 +104,7 @@ impl State {
             Obstacle::Upgrading => "is being upgraded",
             Obstacle::Relaying => "is relayed",
             Obstacle::AwaitingJob => "is waiting for an offloaded job",
+            Obstacle::OwingReplies => "has replies reserved",
             Obstacle::AwaitingReply => "is paused for a reply",
             Obstacle::Ended
             | Obstacle::Closing

@@ -52,6 +52,8 @@ const TRANSITIONS: &[fn(&mut State)] = &[
     |it| _ = it.call_off_move(),
     |it| it.permits(Call::Relay).into_iter().for_each(|()| it.life.begin(Activity::Relaying)),
     |it| it.permits(Call::Detach).into_iter().for_each(|()| it.detach()),
+    |it| it.permits(Call::Reserve).into_iter().for_each(|()| it.outflow.owe_replies()),
+    State::pay_off_replies,
     |it| it.inflow.put_off_decoding(),
     |it| _ = it.inflow.take_leftover(),
     |it| {
@@ -134,7 +136,9 @@ fn every_reachable_state_keeps_the_rules() {
             let step = state.next_step(buffers);
             let is_clean = matches!(step, Some(Step::SayGoodbye | Step::SendFin | Step::End));
             let is_whole = match outflow.stage() {
-                OutputStage::Finishing | OutputStage::SayingGoodbye => !buffers.has_output,
+                OutputStage::Finishing | OutputStage::SayingGoodbye => {
+                    !buffers.has_output && !outflow.owes_replies()
+                }
                 OutputStage::Finished | OutputStage::Broken(Breakage::Harmless) => true,
                 _ => false,
             };

@@ -90,17 +90,13 @@ impl<S> Context<S> {
 
         let balancer = &mut self.streams().common.balancer;
         balancer.next_review = now + LOAD_WINDOW;
-        let new = || Survey {
-            began: now,
-            io_time_before: own.io_time,
-            reviews: 0,
-            worked: BTreeMap::new(),
-        };
-        let Some(mut survey) =
-            Some(balancer.survey.take().unwrap_or_else(new)).filter(|_| is_uneven)
-        else {
+        let earlier = balancer.survey.take();
+        if !is_uneven {
             return;
-        };
+        }
+        let (io_time_before, worked) = (own.io_time, BTreeMap::new());
+        let mut survey =
+            earlier.unwrap_or(Survey { began: now, io_time_before, reviews: 0, worked });
         survey.reviews += 1;
         if survey.reviews < REVIEWS_BEFORE_MOVING {
             balancer.survey = Some(survey);

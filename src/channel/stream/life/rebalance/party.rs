@@ -82,8 +82,7 @@ impl<S> Context<S> {
             }
             return;
         };
-        let count = &self.loop_handle().metrics().rebalanced;
-        count.set(count.get() + members.len() as u64);
+        self.loop_handle().metrics().rebalanced.add(members.len() as u64);
         self.send_off(state, &members, target);
     }
 
@@ -110,6 +109,7 @@ impl<S> Entry<'_, S> {
             && state.life.drain() == Drain::NotBegun
             && !self.is_moving()
             && !state.outflow.is_broken()
+            && !state.outflow.owes_replies()
             && !state.inflow.is_held_by_any(UNFINISHED)
     }
 }
