@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::time::Instant;
 
-use netloop::codec::{Delimited, FixedLength, LengthField, Lines, Raw};
+use netloop::codec::{Delimited, FixedLength, LengthField, Lines, Raw, VarintLength};
 use netloop::{Codec, Error, Input, Output};
 
 use crate::probe::*;
@@ -240,4 +240,102 @@ fn a_reset_does_not_pass_for_the_end_of_such_a_frame() {
     test.feed(id, b"ab");
     test.reset(id);
     assert_eq!(log.events(), [Open, Closed(Io(io::ErrorKind::ConnectionReset))]);
+}
+
+#[test]
+fn varint_frames_survive_any_split_and_have_the_usual_form() {
+    survives_any_split(VarintLength::default(), |random| {
+        random_bytes(1, random.usize(..40_000) >> random.u8(..12))
+    });
+    let (mut test, id, log) = simulate(defaults(), VarintLength::max(300), passive);
+    act(&mut test, id, |ch| ch.write(&[7; 300]).unwrap());
+    assert_eq!(test.output(id)[..3], [0xac, 0x02, 7]);
+    assert_eq!(
+        refusal(act(&mut test, id, |ch| ch.write(&[7; 301]))),
+        Own(Error::FrameTooLong { limit: 300 })
+    );
+    test.feed(id, &[0x80; 10]);
+    assert_eq!(log.closed(), Io(ErrorKind::InvalidData));
+}
+
+/// What the handler is told of `wire`, which must be the same for any split.
+#[track_caller]
+fn assert_reads<C: Framing + Clone>(codec: C, wire: &[u8], expected: &[Seen]) {
+    for (seed, longest) in (0..30).zip([1, 3, 1000].into_iter().cycle()) {
+        let (mut test, id, log) = simulate(defaults(), codec.clone(), polite);
+        split(seed, wire, longest).for_each(|piece| test.feed(id, piece));
+        test.end_input(id);
+        assert_eq!(
+            log.events(),
+            [&[Open], expected, &[End, Closed(Finished)]].concat(),
+            "seed {seed}"
+        );
+    }
+}
+
+#[test]
+fn a_kept_delimiter_is_read_as_it_came_and_written_once() {
+    assert_reads(
+        Lines::max(1).keep_delimiter(),
+        b"a\r\n\nb\n",
+        &["a\r\n", "\n", "b\n"].map(message),
+    );
+    assert_reads(Delimited::new(b"--", 1).keep_delimiter(), b"a----", &["a--", "--"].map(message));
+    let (mut test, lines, _) = simulate(defaults(), Lines::default().keep_delimiter(), echo);
+    let (dashes, _) = open(&mut test, defaults(), Delimited::new(b"--", 9).keep_delimiter(), echo);
+    for (id, wire, all) in [(lines, "a\r\n", "a\r\nb\n"), (dashes, "a--", "a--b--")] {
+        test.feed(id, wire.as_bytes());
+        act(&mut test, id, |ch| {
+            assert!(ch.write(b"b").is_ok() && ch.write(all.as_bytes()).is_err())
+        });
+        assert_eq!(test.output(id), all.as_bytes());
+    }
+}
+
+#[test]
+fn an_unterminated_last_frame_counts_only_after_a_clean_end() {
+    assert_reads(Lines::max(2).allow_unterminated(), b"a\nbc", &["a", "bc"].map(message));
+    assert_reads(Lines::max(2).allow_unterminated(), b"a\n", &[message("a")]);
+    assert_reads(
+        Delimited::new(b"--", 2).allow_unterminated(),
+        b"a--b-",
+        &["a", "b-"].map(message),
+    );
+    let (mut test, id, log) = simulate(defaults(), Lines::default().allow_unterminated(), polite);
+    test.feed(id, b"cut sh");
+    test.reset(id);
+    assert_eq!((log.closed(), log.messages().len()), (Io(ErrorKind::ConnectionReset), 0));
+}
+
+#[test]
+fn a_frame_that_is_too_long_can_be_skipped_in_its_place() {
+    let expected = [message("ab"), Skipped, Skipped, message("c"), Skipped];
+    assert_reads(
+        Lines::max(2).skip_too_long(),
+        b"ab\r\nabc\nmuch longer\r\nc\nendless\r",
+        &expected,
+    );
+    assert_reads(
+        Lines::max(2).skip_too_long().allow_unterminated(),
+        b"ab\nabc\nabcd\nc\nab\r",
+        &expected,
+    );
+    assert_reads(
+        Delimited::new(b"-+-", 2).skip_too_long(),
+        b"ab-+-abc-+-a-+b--+-c-+-endless-+",
+        &expected,
+    );
+    let counted = b"\x02ab\x03abc\x06longer\x01c\x7fendless";
+    assert_reads(LengthField::max(2).width(1).skip_too_long(), counted, &expected);
+    assert_reads(VarintLength::max(2).skip_too_long(), counted, &expected);
+}
+
+#[test]
+fn a_frame_that_is_being_skipped_is_not_held() {
+    let (mut test, id, log) =
+        simulate(defaults().max_frame(100), Lines::max(9).skip_too_long(), polite);
+    test.feed(id, &vec![b'x'; MIB]);
+    assert_eq!(test.with(|cx, _| cx.loop_handle().snapshot().held_memory), 0);
+    test.feed(id, b"\nok\n");
+    assert_eq!(log.events(), [Open, Skipped, message("ok")]);
 }

@@ -4,9 +4,12 @@
 mod common;
 mod probe;
 
+mod addresses;
 mod clients;
 mod closing;
 mod codecs;
+mod counts;
+mod datagram_events;
 mod datagrams;
 mod departed_peers;
 mod edges;
@@ -23,10 +26,13 @@ mod memory_budget;
 mod orphans;
 mod panics;
 mod pipeline;
+mod rates;
 mod rebalancing;
 mod relay;
+mod replies;
 #[cfg(any(target_os = "linux", target_os = "netbsd"))]
 mod resets;
+mod restarts;
 mod servers;
 mod shutdown;
 mod streams;

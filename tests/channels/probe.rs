@@ -26,6 +26,7 @@ pub use crate::common::*;
 pub enum Seen {
     Open,
     Message(Vec<u8>),
+    Skipped,
     ReadComplete,
     Handshake,
     Writable(bool),
@@ -188,6 +189,7 @@ impl<C: Framing> Handler for Probe<C> {
     record! {
         on_open() => Open;
         on_read(bytes: &[u8]) => message(bytes);
+        on_frame_skipped() => Skipped;
         on_read_complete() => ReadComplete;
         on_handshake() => Handshake;
         on_writability(is_writable: bool) => Writable(is_writable);

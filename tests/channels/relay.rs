@@ -65,7 +65,7 @@ fn a_reset_on_one_side_resets_the_other() {
     reset(left);
     assert_eq!(refusal(right.read(&mut [0])), Io(ErrorKind::ConnectionReset));
     live.log.wait_for(Closed(Io(ErrorKind::ConnectionReset)));
-    live.log.wait_for(Closed(Io(ErrorKind::ConnectionAborted)));
+    live.log.wait_for(Closed(Io(ErrorKind::ConnectionReset)));
 }
 
 #[test]

@@ -175,3 +175,23 @@ fn a_reader_that_drains_the_kernels_queue_is_not_idle_and_one_that_stops_is() {
     assert_eq!(live.log.events(), [Open]);
     live.log.wait_for(TimedOut(Timeout::Idle));
 }
+
+#[test]
+fn a_heartbeat_is_due_when_nothing_has_been_written_whatever_is_read() {
+    let beat = |ch: &mut netloop::Channel, seen: &Seen| match seen {
+        TimedOut(Timeout::WriteIdle) => ch.write(b"."),
+        _ => Ok(()),
+    };
+    let (mut test, id, _) = simulate(defaults().write_idle_timeout(secs(10)), Raw, beat);
+    for _ in 0..25 {
+        test.feed(id, b"chatter");
+        test.advance(secs(1));
+    }
+    act(&mut test, id, |ch| ch.write(b"news").unwrap());
+    test.advance(secs(9));
+    assert_eq!(test.output(id), b"..news");
+    // Heartbeats must not pile up behind one that the peer does not take.
+    test.set_window(id, 0);
+    test.advance(secs(100));
+    assert_eq!(act(&mut test, id, |ch| ch.queued_output()), 1);
+}

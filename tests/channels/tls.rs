@@ -361,3 +361,22 @@ fn early_data_is_delivered_once_the_handshake_has_ended() {
     }
     assert_eq!(accepted, [(false, vec![]), (true, b"early".to_vec())]);
 }
+
+#[test]
+fn a_missing_close_notify_can_be_allowed_but_never_inside_a_record() {
+    let lenient = defaults().layer(|| server_end().map(Tls::allow_missing_close_notify));
+    for (cut, why) in
+        [(0, Finished), (3, Io(ErrorKind::UnexpectedEof)), (9, Io(ErrorKind::UnexpectedEof))]
+    {
+        let (ours, theirs) = tcp_pair();
+        let peer = std::thread::spawn(move || secure(theirs, &version::TLS13));
+        let (live, mut peer) =
+            (Live::adopt(ours, lenient.clone(), Raw, echo), peer.join().unwrap());
+        assert_echoes(&mut peer, b"whole");
+        peer.sock
+            .write_all(&b"\x17\x03\x03\x00\x40part"[..cut])
+            .and(peer.sock.shutdown(Output))
+            .unwrap();
+        assert_eq!(live.log.closed(), why);
+    }
+}

@@ -11,6 +11,7 @@ const EXAMPLES: &[(&str, &[&str])] = &[
     ("echo", &[]),
     ("http", &[]),
     ("kv", &[]),
+    ("memcached", &[]),
     ("proxy", &["--to", "127.0.0.1:0"]),
     #[cfg(feature = "rustls")]
     ("tls_echo", &["--cert", "tests/certs/localhost.crt", "--key", "tests/certs/localhost.key"]),
@@ -39,7 +40,7 @@ fn each_tells_its_real_port_and_exits_cleanly_on_either_signal() {
             example
         };
         let stopping: Vec<_> = EXAMPLES.iter().map(start).collect();
-        stopping.into_iter().for_each(Example::assert_exits_cleanly);
+        stopping.into_iter().for_each(|example| _ = example.assert_exits_cleanly());
     }
 }
 
@@ -74,6 +75,9 @@ fn each_explains_a_bad_argument_in_one_line() {
 fn a_missing_or_bad_option_of_one_example_is_explained() {
     assert_refuses("proxy", &["127.0.0.1:0"], "--to");
     assert_refuses("proxy", &["127.0.0.1:0", "--to", "portless"], "portless");
+    for rate in ["0", "-1", "fast"] {
+        assert_refuses("proxy", &["127.0.0.1:0", "--to", "127.0.0.1:1", "--rate", rate], "--rate");
+    }
     assert_refuses("http", &["127.0.0.1:0", "--file", "missing.txt"], "missing.txt");
     assert_refuses("http", &["127.0.0.1:0", "--file", "tests"], "not a regular file");
     if cfg!(feature = "rustls") {

@@ -22,6 +22,7 @@ impl Browser {
         let lines = (&mut self.0).lines().map(Result::unwrap);
         let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
         let status = head[0].strip_prefix("HTTP/1.1 ").unwrap()[..3].parse().unwrap();
+        assert!(head.iter().any(|line| line.starts_with("Date: ") && line.ends_with(" GMT")));
         let len = head.iter().find_map(|line| line.strip_prefix("Content-Length: ")).unwrap();
         (status, len.parse().unwrap())
     }
@@ -96,6 +97,11 @@ fn malformed_or_oversized_input_gets_its_status_and_closes_only_its_connection()
         ("GET / HTTP/1.1\r\nHost: cut sh".into(), 400),
         (with("Content-Length: -1\r\n"), 400),
         (with("Content-Length: 1\r\nContent-Length: 2\r\n"), 400),
+        ("GET / HTTP/1.1\r\n\r\n".into(), 400),
+        ("GET / HTTP/1.1\r\nHost: a b\r\n\r\n".into(), 400),
+        (with("host: another\r\n"), 400),
+        (with("Transfer-Encoding: chunked, pigeon\r\n"), 400),
+        (GET.replace("/ ", &format!("/{} ", "x".repeat(20_000))), 414),
         (with("Transfer-Encoding: chunked\r\n"), 411),
         (with("Content-Length: 99999999999999999999999\r\n"), 413),
         (with(&format!("Long: {}\r\n", "x".repeat(100_000))), 431),
@@ -109,4 +115,34 @@ fn malformed_or_oversized_input_gets_its_status_and_closes_only_its_connection()
         bystander.0.get_ref().write_all(GET.as_bytes()).unwrap();
         bystander.assert_greeted();
     }
+}
+
+#[test]
+fn a_target_may_be_a_whole_url_and_an_error_for_head_has_no_body() {
+    let server = Example::start("http", &[]);
+    let urls = ["http://a/ ", "HTTP://a?q "].map(|url| GET.replace("/ ", url)).concat();
+    let mut browser = Browser::send(&server, &[&urls, "HEAD / HTTP/1.1\r\n\r\n"].concat());
+    (0..2).for_each(|_| browser.assert_greeted());
+    assert_eq!((browser.head().0, rest_of(browser.0)), (400, "".into()));
+}
+
+#[test]
+fn a_drain_answers_a_request_that_crosses_it_and_then_closes() {
+    let server = Example::start("http", &[]);
+    let [mut busy, mut idle] = [(); 2].map(|()| Browser::send(&server, GET));
+    [&mut busy, &mut idle].into_iter().for_each(Browser::assert_greeted);
+    server.signal(nix::sys::signal::Signal::SIGTERM);
+    // Until an answer says that it is the last.
+    let mut last = String::new();
+    while !last.contains("Connection: close") {
+        busy.0.get_ref().write_all(GET.as_bytes()).unwrap();
+        last = (&mut busy.0)
+            .lines()
+            .map(Result::unwrap)
+            .take_while(|line| line != "Hello, world!")
+            .collect();
+        assert!(last.starts_with("HTTP/1.1 200"), "{last:?}");
+    }
+    assert_eq!([rest_of(busy.0), rest_of(idle.0)], ["", ""]);
+    server.assert_exits_cleanly();
 }

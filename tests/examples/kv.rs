@@ -85,3 +85,15 @@ fn malformed_or_oversized_input_gets_an_error_and_closes_only_its_connection() {
         assert_answers(&bystander, "PING\r\n", "+PONG\r\n");
     }
 }
+
+#[test]
+fn numbers_and_null_arrays_are_taken_as_redis_takes_them() {
+    let server = Example::start("kv", &[]);
+    let mut client = server.connect();
+    client.write_all(b"*-1\r\nSET n -5\r\nINCR n\r\n").unwrap();
+    assert_receives(&client, "+OK\r\n:-4\r\n");
+    for text in ["+5", "007", "-0", "' 5'"] {
+        write!(client, "SET n {text}\r\nINCR n\r\n").unwrap();
+        assert_receives(&client, "+OK\r\n-ERR value is not an integer or out of range\r\n");
+    }
+}

@@ -5,5 +5,6 @@ mod command_line;
 mod common;
 mod http;
 mod kv;
+mod memcached;
 mod program;
 mod relays;

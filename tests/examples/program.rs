@@ -104,11 +104,13 @@ impl Example {
         kill(Pid::from_raw(self.program.0.id() as i32), signal).unwrap();
     }
 
+    /// Returns its log.
     #[track_caller]
-    pub fn assert_exits_cleanly(self) {
+    pub fn assert_exits_cleanly(self) -> String {
         let output = self.program.finish();
         let log = String::from_utf8_lossy(&output.stderr);
         assert!(output.status.success() && !log.contains("panicked"), "{}: {log}", output.status);
+        log.into_owned()
     }
 }
 

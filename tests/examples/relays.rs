@@ -172,3 +172,22 @@ fn proxy_lets_a_transfer_finish_after_a_signal() {
     assert_echoes(client, b"after");
     proxy.assert_exits_cleanly();
 }
+
+#[test]
+fn proxy_limits_each_way_and_logs_the_counts() {
+    let upstream = TcpListener::bind("127.0.0.1:0").unwrap();
+    let proxy = Example::start(
+        "proxy",
+        &["--to", &upstream.local_addr().unwrap().to_string(), "--rate", "8000"],
+    );
+    let (client, server) = (proxy.connect(), upstream.accept().unwrap().0);
+    for (mut from, to, len) in [(&client, &server, 2000), (&server, &client, 2400)] {
+        let began = std::time::Instant::now();
+        from.write_all("x".repeat(len).as_bytes()).and(from.shutdown(Shutdown::Write)).unwrap();
+        assert_eq!(rest_of(to).len(), len);
+        assert!(began.elapsed() >= ms(len as u64 / 8 - 25));
+    }
+    proxy.signal(Signal::SIGTERM);
+    let log = proxy.assert_exits_cleanly();
+    assert!(log.contains("2000 bytes in, 2400 bytes out, finished"), "{log}");
+}

@@ -4,6 +4,7 @@
 mod common;
 
 mod descriptors;
+mod embedding;
 mod ending;
 mod groups;
 mod observing;

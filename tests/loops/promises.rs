@@ -107,3 +107,50 @@ fn many_listeners_for_one_end_are_all_told() {
     drop(group);
     assert_eq!(told.try_iter().filter(|&is_ok| is_ok).count(), 100_000);
 }
+
+#[test]
+fn every_clone_of_a_promise_hears_the_result_however_it_listens() {
+    let (group, (promise, resolver)) = (group_of(1), netloop::Promise::<String>::pair());
+    let (heard, results) = std::sync::mpsc::channel();
+    for number in 0..3 {
+        let heard = heard.clone();
+        promise
+            .clone()
+            .listen(move |result| heard.send(format!("{number} {}", result.unwrap())).unwrap());
+    }
+    let (for_loop, threads) = (
+        promise.clone(),
+        [(); 3].map(|()| promise.clone()).map(|it| std::thread::spawn(|| resolve(it))),
+    );
+    resolve(group.submit(|cx, _| {
+        cx.when(for_loop, move |_, _, result| heard.send(result.unwrap()).unwrap())
+    }))
+    .unwrap()
+    .unwrap();
+    resolver.resolve(Ok("done".into()));
+    assert_eq!(
+        [(); 4].map(|()| results.recv_timeout(PATIENCE).unwrap()),
+        ["0 done", "1 done", "2 done", "done"]
+    );
+    threads.into_iter().for_each(|thread| assert_eq!(thread.join().unwrap().unwrap(), "done"));
+    assert_eq!([resolve(promise.clone()).unwrap(), resolve(promise).unwrap()], ["done"; 2]);
+}
+
+#[test]
+fn clones_share_an_error_a_cancellation_and_a_dropped_resolver() {
+    let outcomes: [fn(&netloop::Promise<()>, netloop::Resolver<()>); 3] = [
+        |_, resolver| resolver.resolve(Err(std::io::Error::from_raw_os_error(libc::EIO))),
+        |promise, resolver| assert!(promise.clone().cancel() && resolver.is_cancelled()),
+        |_, resolver| drop(resolver),
+    ];
+    for (index, end) in outcomes.into_iter().enumerate() {
+        let (promise, resolver) = netloop::Promise::pair();
+        let clone = promise.clone();
+        end(&promise, resolver);
+        for error in [promise, clone].map(|it| resolve(it).unwrap_err()) {
+            let expected =
+                if index == 0 { (Some(libc::EIO), None) } else { (None, Some(&Error::Cancelled)) };
+            assert_eq!((Error::os_code(&error), Error::of(&error)), expected);
+        }
+    }
+}

@@ -105,6 +105,31 @@ fn a_warm_read_decode_timer_reset_and_reply_allocate_nothing() {
 }
 
 #[test]
+fn warm_reserved_replies_with_writes_between_them_allocate_only_in_the_loops_queue() {
+    struct Reserving;
+
+    impl Handler for Reserving {
+        type Codec = Lines;
+
+        fn on_read(&mut self, ch: &mut Channel, _: &mut (), line: &[u8]) -> io::Result<()> {
+            if line == b"later" {
+                ch.reserve_reply().map(|reply| reply.write(*b"later"))
+            } else {
+                ch.write(line)
+            }
+        }
+    }
+
+    let mut event_loop = unsliced_loop(());
+    let options = ChannelOptions::new().write_rate(netloop::RateLimit::shared(1 << 40));
+    let client = nonblocking_client(listen(&event_loop, options, || (Lines::default(), Reserving)));
+    let count =
+        allocations_once_warm(|| echo(&mut event_loop, &client, b"later\nnow\nlater\nnow\n"));
+    // That queue takes a block for every 31 messages.
+    assert!(count <= 2000 / 31 + 1, "{count}");
+}
+
+#[test]
 fn a_warm_frame_that_comes_in_pieces_allocates_nothing() {
     let mut event_loop = unsliced_loop(());
     let mut client = nonblocking_client(listen(&event_loop, ChannelOptions::new(), || {

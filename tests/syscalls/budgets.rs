@@ -52,7 +52,7 @@ fn warm_connection(reply: Reply, reply_len: usize) -> (Rig, TcpStream) {
     (rig, client)
 }
 
-fn exchange(client: &mut TcpStream, reply_len: usize) {
+fn exchange(mut client: impl Read + Write, reply_len: usize) {
     client.write_all(b"?").unwrap();
     client.read_exact(&mut vec![0; reply_len]).unwrap();
 }
@@ -246,4 +246,51 @@ fn a_lazy_task_or_a_later_timer_costs_no_wake() {
         });
     });
     assert_eq!((count(&producer.calls(), "write"), calls), (0, vec![]));
+}
+
+#[test]
+fn reserved_replies_and_rates_that_are_not_reached_cost_no_further_call() {
+    let reply: Reply = |ch, data| {
+        let rate = netloop::RateLimit::each(1 << 30);
+        ch.set_options(ch.options().read_rate(rate.clone()).write_rate(rate))?;
+        let (first, second) = (ch.reserve_reply()?, ch.reserve_reply()?);
+        second.write(data.to_vec());
+        first.write(data.to_vec());
+        Ok(())
+    };
+    let (rig, mut client) = warm_connection(reply, 2);
+    let plain = warm_connection(ECHO, 1);
+    let calls = without_waits(calls_for(&rig, || exchange(&mut client, 2)));
+    assert_eq!(calls, without_waits(calls_for(&plain.0, || exchange(&plain.1, 1))));
+}
+
+#[test]
+fn a_burst_of_datagrams_costs_one_receive() {
+    struct Acknowledge(usize);
+
+    impl DatagramHandler for Acknowledge {
+        fn on_packet(
+            &mut self,
+            socket: &mut DatagramSocket,
+            _: &mut (),
+            packet: Packet,
+        ) -> std::io::Result<()> {
+            self.0 += 1;
+            if self.0 % 50 == 0 { socket.send_to(b"", packet.from) } else { Ok(()) }
+        }
+    }
+
+    let (rig, client) = (Rig::new(), UdpSocket::bind("127.0.0.1:0").unwrap());
+    let address = rig.on_loop(|cx| {
+        cx.bind_datagram("127.0.0.1:0", Acknowledge(0))
+            .and_then(|id| cx.datagram(id)?.local_address())
+    });
+    client
+        .connect(address.unwrap().socket_addr().unwrap())
+        .and(client.set_read_timeout(Some(PATIENCE)))
+        .unwrap();
+    nix::sys::socket::setsockopt(&client, nix::sys::socket::sockopt::UdpGsoSegment, &1200).unwrap();
+    let burst = || _ = client.send(&[0; 50 * 1200]).and(client.recv(&mut [])).unwrap();
+    burst();
+    assert_eq!(count(&calls_for(&rig, || (0..10).for_each(|_| burst())), "recvmmsg"), 10);
 }

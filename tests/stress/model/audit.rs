@@ -8,6 +8,9 @@ use super::connection::{Connection, Left, PeerLog};
 use super::faults;
 use super::record::{Access, Ended, Record};
 
+/// The bytes that a greeting adds to each direction.
+const MARKS: usize = 2;
+
 /// What a driver did that excuses a loss.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Circumstances {
@@ -70,6 +73,12 @@ impl End<'_> {
         self.reason().error().is_some_and(|error| kinds.contains(&error.kind()))
     }
 
+    fn has_failed_by_partner(&self) -> bool {
+        self.reason()
+            .error()
+            .is_some_and(|it| it.to_string().contains("the other side of the relay"))
+    }
+
     fn has_failed_by_reset(&self) -> bool {
         self.has_failed_by(&[ErrorKind::ConnectionReset, ErrorKind::BrokenPipe])
     }
@@ -81,6 +90,13 @@ impl End<'_> {
             || circumstances.has_fatal_faults && self.reason().error().is_some()
             || circumstances.may_be_cut
             || self.was_shed()
+            || self.has_lost_a_reply()
+    }
+
+    /// The loop that was to write it has ended.
+    fn has_lost_a_reply(&self) -> bool {
+        self.record.has_reserved
+            && self.reason().error().is_some_and(|it| it.to_string().contains("reserved reply"))
     }
 
     fn was_shed(&self) -> bool {
@@ -188,6 +204,13 @@ fn broken_rule(
                 && !(circumstances.may_be_cut || circumstances.has_lone_shutdown),
             "6: a loop has ended while a sibling needed it",
         ),
+        (
+            !(delivered..=peer.sent.position + MARKS).contains(&record.traffic.0)
+                || record.traffic.1 < peer.received.position + peer.relayed
+                || end.looks_whole()
+                    && record.traffic.1 > peer.received.position + peer.relayed + MARKS,
+            "the counts of bytes are not true",
+        ),
         (peer.received.position > record.written.position, "7: a refused write has gone out"),
     ];
     rules.into_iter().find(|(is_broken, _)| *is_broken).map(|(_, rule)| rule)
@@ -213,6 +236,14 @@ fn is_explained(end: End<'_>, partner: Option<End<'_>>, circumstances: Circumsta
         }
         CloseReason::Detached { unread, .. } => {
             record.ended == Some(Ended::Detached) && record.read.peek(unread.len()) == unread
+        }
+        CloseReason::Failed(error)
+            if end.has_failed_by_partner() && error.kind() != ErrorKind::ConnectionAborted =>
+        {
+            partner.is_some_and(|partner| partner.has_failed_by(&[error.kind()]))
+        }
+        CloseReason::Failed(_) if end.has_lost_a_reply() => {
+            circumstances.may_be_cut || circumstances.has_lone_shutdown || peer.came_late
         }
         CloseReason::Failed(_) if end.was_shed() => circumstances.has_small_budget,
         CloseReason::Failed(error) if faults::is_injected(error) => true,

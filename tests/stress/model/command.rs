@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use netloop::{Bytes, Channel, ChannelId, Context, Error, LoopHandle};
+use netloop::{Bytes, Channel, ChannelId, Context, Error, LoopHandle, RateLimit};
 
 use super::pipeline::{Greeting, Transparent};
 use super::record::{Access, Ended, Record, Relay};
@@ -31,6 +31,8 @@ pub enum Command {
     Release,
     /// Pauses for a reply, which comes by way of this loop.
     Ask(LoopHandle),
+    /// Reserves a reply of this length, which that loop writes after a delay.
+    Reserve(usize, LoopHandle, Duration),
     Offload,
     Link(Subject),
     Unlink(Subject),
@@ -38,6 +40,8 @@ pub enum Command {
     SetTimer(Duration),
     ClearTimer,
     SetTimeouts(Option<Duration>),
+    /// For reading, and for writing.
+    SetRates([Option<RateLimit>; 2]),
     /// Keeps the loop busy, so that timeouts come due behind its back.
     Stall(Duration),
     Move(LoopHandle),
@@ -142,6 +146,22 @@ impl Subject {
                     record.was_refused_by_a_loop = true;
                 }
             }
+            Command::Reserve(len, other, delay) => {
+                let mut is_refused = false;
+                _ = record.write(ch, len, |ch, tape| {
+                    let (reply, bytes) = (ch.reserve_reply()?, tape.peek(len));
+                    let answer = move |cx: &mut Context, _: &mut ()| {
+                        _ = cx.schedule(delay, move |_, _| reply.write(bytes))
+                    };
+                    is_refused = ch.execute_on(&other, answer).is_err();
+                    Ok(())
+                });
+                record.has_reserved = true;
+                record.was_refused_by_a_loop |= is_refused;
+            }
+            Command::SetRates([read, write]) => {
+                ch.set_options(ch.options().read_rate(read).write_rate(write)).unwrap()
+            }
             Command::Offload => {
                 let done = |subject: &mut Subject, ch: &mut Channel, _: &mut (), ()| {
                     let record = &mut *subject.while_open(ch);
@@ -172,7 +192,7 @@ impl Subject {
                 record.timeout = time.map(|time| (time, Instant::now() + time));
                 record.in_time = 0;
                 let options = ch.options().read_timeout(time).write_timeout(time);
-                ch.set_options(options.idle_timeout(time)).unwrap();
+                ch.set_options(options.idle_timeout(time).write_idle_timeout(time)).unwrap();
             }
             Command::Stall(time) => std::thread::sleep(time),
             // A second move is only asked for once the first is known to be done.

@@ -37,6 +37,7 @@ enum Operation {
     Resume,
     Hold,
     Ask,
+    Reserve,
     Offload,
     Link,
     Unlink,
@@ -65,10 +66,10 @@ enum Operation {
 use Operation::*;
 
 #[rustfmt::skip]
-const OPERATIONS: [Operation; 31] = [
-    Write, WriteInVain, Mark, AddGreeting, Upgrade, Pause, Resume, Hold, Ask, Offload, Link, Unlink,
-    Relay, SetTimer, SetTimeouts, Move, HalfClose, Close, Abort, Detach, Fail, CloseByHandle, PeerSend,
-    PeerReceive, PeerHalfClose, PeerReset, FillPartner, PartnerSend, PartnerReset, Wait, Shutdown,
+const OPERATIONS: [Operation; 32] = [
+    Write, WriteInVain, Mark, AddGreeting, Upgrade, Pause, Resume, Hold, Ask, Reserve, Offload, Link,
+    Unlink, Relay, SetTimer, SetTimeouts, Move, HalfClose, Close, Abort, Detach, Fail, CloseByHandle,
+    PeerSend, PeerReceive, PeerHalfClose, PeerReset, FillPartner, PartnerSend, PartnerReset, Wait, Shutdown,
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -220,6 +221,7 @@ impl Scene {
             Resume => Command::Resume,
             Hold => Command::Hold,
             Ask => Command::Ask(other_loop),
+            Reserve => Command::Reserve(3, other_loop, Duration::ZERO),
             Offload => Command::Offload,
             Link => Command::Link(partner),
             Unlink => Command::Unlink(partner),

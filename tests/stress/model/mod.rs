@@ -8,6 +8,7 @@
 mod audit;
 mod command;
 mod connection;
+mod datagrams;
 mod exhaustive;
 mod faults;
 mod peer;

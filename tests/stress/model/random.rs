@@ -12,7 +12,9 @@ use std::time::{Duration, Instant};
 use std::{panic, thread};
 
 use fastrand::Rng;
-use netloop::{ChannelOptions, Context, EventLoopGroup, Listener, LoopHandle, LoopOptions, Server};
+use netloop::{
+    ChannelOptions, Context, EventLoopGroup, Listener, LoopHandle, LoopOptions, RateLimit, Server,
+};
 use socket2::Socket;
 
 use super::audit::{Circumstances, audit};
@@ -58,6 +60,7 @@ pub fn random_options(rng: &mut Rng) -> ChannelOptions {
     let high_mark = 1 << rng.u8(..18);
     let options = ChannelOptions::new()
         .water_marks(rng.usize(..=high_mark), high_mark)
+        .reply_window(1 << rng.u8(..8))
         .send_buffer(1 << rng.u8(14..19));
     if rng.u8(..5) == 0 { options.layer(|| Ok(Transparent)) } else { options }
 }
@@ -89,6 +92,7 @@ struct Run {
     next_subject: mpsc::Sender<(Pieces, Subject)>,
     connections: Vec<Connection>,
     work: Vec<Work>,
+    shared_rate: RateLimit,
     circumstances: Circumstances,
     /// How long a shutdown may take.
     timeout: Duration,
@@ -144,6 +148,7 @@ impl Run {
             next_subject,
             connections: Vec::new(),
             work,
+            shared_rate: RateLimit::shared(30_000_000),
             is_skewed,
             has_shut_down: false,
         }
@@ -225,10 +230,22 @@ impl Run {
         Duration::from_micros(self.rng.u64(..3000) >> self.rng.u8(..8))
     }
 
+    fn random_rate(&mut self) -> Option<RateLimit> {
+        let (each, shared) = (4_000_000 << self.rng.u8(..4), self.shared_rate.clone());
+        self.rng
+            .choice([
+                None,
+                Some(RateLimit::each(each)),
+                Some(shared.clone()),
+                Some(shared.and_each(each)),
+            ])
+            .flatten()
+    }
+
     fn random_command(&mut self) -> Command {
         let (len, delay, event_loop) = (self.random_len(), self.random_delay(), self.any_loop());
         let other = self.recent().map(|index| self.connections[index].subject.clone());
-        match (self.rng.u8(..140), other) {
+        match (self.rng.u8(..160), other) {
             (0..21, _) => Command::Write(len),
             (21..25, _) => Command::Produce(len),
             (25..31, _) => Command::WriteShared(len),
@@ -259,6 +276,8 @@ impl Run {
             (121, _) => Command::Abort,
             (122, _) => Command::Detach,
             (123, _) => Command::Fail,
+            (124..138, _) => Command::Reserve(len, event_loop, delay),
+            (138..142, _) => Command::SetRates([self.random_rate(), self.random_rate()]),
             _ => Command::OnNextRead(Box::new(self.random_command())),
         }
     }

@@ -122,6 +122,7 @@ pub struct Record {
     pub has_output_ended: bool,
     pub is_closed_by_handle: bool,
     pub was_refused_a_write: bool,
+    pub has_reserved: bool,
     pub was_refused_by_a_loop: bool,
     pub has_raised_an_error: bool,
     /// A last word, a close or a half-close has asked for a clean end.
@@ -129,6 +130,8 @@ pub struct Record {
     pub has_drained: bool,
     pub ended: Option<Ended>,
     pub reason: Option<CloseReason>,
+    /// The bytes that the channel had received and sent, as it told `on_close`.
+    pub traffic: (usize, usize),
     pub closed_during_shutdown: bool,
 }
 
@@ -165,12 +168,14 @@ impl Record {
             has_output_ended: false,
             is_closed_by_handle: false,
             was_refused_a_write: false,
+            has_reserved: false,
             was_refused_by_a_loop: false,
             has_raised_an_error: false,
             wants_clean_end: false,
             has_drained: false,
             ended: None,
             reason: None,
+            traffic: (0, 0),
             closed_during_shutdown: false,
         }
     }

@@ -99,7 +99,10 @@ impl Handler for Subject {
         let mut record = self.record();
         assert!(record.reason.is_none() && record.ended.is_none(), "on_open after the end");
         assert!(!record.is_open || record.generation < self.generation, "a second on_open");
-        assert_eq!(self.generation, record.next_generation, "on_open of a replaced handler");
+        // An upgrade waits for reserved replies, so the first handler may still open.
+        let is_in_charge =
+            self.generation == record.next_generation || record.has_reserved && !record.is_open;
+        assert!(is_in_charge, "on_open of a replaced handler");
         (record.is_open, record.generation) = (true, self.generation);
         Ok(())
     }
@@ -255,6 +258,7 @@ impl Handler for Subject {
         let mut record = self.record();
         let is_in_charge = !record.is_open || self.generation == record.generation;
         assert!(is_in_charge, "on_close of a handler that has not had on_open, or was replaced");
+        record.traffic = (ch.bytes_received() as usize, ch.bytes_sent() as usize);
         record.closed_during_shutdown = !ch.is_serving();
         let earlier = record.reason.replace(reason);
         assert!(earlier.is_none(), "a second on_close, after {earlier:?}");

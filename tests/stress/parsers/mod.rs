@@ -38,7 +38,7 @@ fn resp_reads_the_same_however_it_is_split() {
 #[test]
 fn http_reads_the_same_however_it_is_split() {
     let sample =
-        b"GET /?q HTTP/1.1\r\nHost: a\r\n\r\n\r\nPOST /b HTTP/1.1\r\nContent-Length: 3\r\n\r\nabc\
+        b"GET /?q HTTP/1.1\r\nHost: a\r\n\r\n\r\nPOST /b HTTP/1.1\r\nHost: a\r\nContent-Length: 3\r\n\r\nabc\
         HEAD /c HTTP/1.0\nConnection: x, keep-alive\n\n";
     assert_eq!(check_http(sample, 0).len(), 4);
     let tokens = ["\r\n", "\n", "\r", " ", ":", "Transfer-Encoding: x\r\n", "18446744073709551616"];
@@ -54,5 +54,5 @@ fn the_codecs_read_the_same_however_they_are_split() {
 #[test]
 fn http_skips_a_stray_return_between_requests_even_within_one_read() {
     assert_eq!(check_http(b"\r\r\n", 0), ["finished"]);
-    assert_eq!(check_http(b"\r\r\nGET / HTTP/1.1\r\n\r\n", 0).len(), 2);
+    assert_eq!(check_http(b"\r\r\nGET / HTTP/1.0\r\n\r\n", 0).len(), 2);
 }
