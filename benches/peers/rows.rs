@@ -10,7 +10,7 @@ use crate::local::Timing::{Late, Spent};
 use crate::local::{self, Churn};
 use crate::remote::{self, Calloop, Netloop, Tokio, TunedMio};
 use crate::servers::mio::Style::{Plain, Tuned};
-use crate::servers::{FILE_BYTES, floor, mio, netloop, tokio};
+use crate::servers::{FILE_BYTES, floor, mio, netloop, receivers, shards, tokio};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -46,6 +46,7 @@ pub fn all() -> [Vec<Case>; 2] {
     crate::fairness::add(&mut core, &mut extra);
     footprint(&mut core);
     services(&mut core);
+    sharded(&mut core);
     transfers(&mut core);
     extra_threads(&mut extra);
     codecs(&mut extra);
@@ -246,6 +247,30 @@ fn services(cases: &mut Vec<Case>) {
     ]);
 }
 
+fn sharded(cases: &mut Vec<Case>) {
+    for (connections, frames, shares_cores, target) in [
+        (100, 16, false, Some(2.0)),
+        (100, 16, true, Some(2.0)),
+        (4, 512, true, None),
+        (100, 1, true, None),
+    ] {
+        let name = format!(
+            "{connections} x {frames}, {}",
+            if shares_cores { "two cores" } else { "one core" }
+        );
+        cases.push(
+            cpu_per_message(
+                "shards",
+                name,
+                Load { frames, shares_cores, ..load(connections, shards::REQUEST_BYTES) },
+            )
+            .server("netloop", shards::netloop)
+            .server("tokio", shards::tokio)
+            .against(&["tokio"], target),
+        );
+    }
+}
+
 fn transfers(cases: &mut Vec<Case>) {
     for (name, peers, burst, target) in [
         ("bursts of 32, 1 peer", 1, 32, Some(4.0)),
@@ -258,6 +283,15 @@ fn transfers(cases: &mut Vec<Case>) {
                 .server("netloop", netloop::udp)
                 .server("mio", mio::udp)
                 .against(&["mio"], target),
+        );
+    }
+    for (name, bursts) in [("4 bursts at once", 4), ("each burst answered", 1)] {
+        cases.push(
+            Case::new("udp-receive", name, "CPU ns/datagram")
+                .client(move |s| client::segmented_bursts(s, bursts))
+                .server("netloop", receivers::netloop)
+                .server("mio", receivers::mio)
+                .against(&["mio"], 4.0),
         );
     }
     cases.extend([

@@ -361,3 +361,26 @@ pub fn datagrams(server: &Server, peers: usize, burst: u8) -> Result {
     };
     costs(server, cpu_nanos, |span| Ok(repeat(span, &mut round)? * peers as f64 * f64::from(burst)))
 }
+
+/// Sends segmented bursts of 32 datagrams, and after each `bursts` of them checks the server's sum. The cost is of
+/// a datagram.
+pub fn segmented_bursts(server: &Server, bursts: usize) -> Result {
+    const BURST_BYTES: usize = 32 * DATAGRAM_BYTES;
+    let socket = UdpSocket::bind("127.0.0.1:0")?;
+    socket.connect(&server.address).and(socket.set_nonblocking(true))?;
+    nix::sys::socket::setsockopt(
+        &socket,
+        nix::sys::socket::sockopt::UdpGsoSegment,
+        &(DATAGRAM_BYTES as i32),
+    )?;
+    let (mut all, mut sum, mut answer) =
+        (pattern(bursts * BURST_BYTES), crate::servers::receivers::Sum::default(), [0; 8]);
+    all[bursts * BURST_BYTES - DATAGRAM_BYTES] = 0;
+    let expected = all.chunks(DATAGRAM_BYTES).find_map(|datagram| sum.add(datagram));
+    let mut round = || {
+        all.chunks(BURST_BYTES).try_for_each(|burst| socket.send(burst).map(drop))?;
+        while unless_blocked(socket.recv(&mut answer))? == 0 {}
+        if Some(answer) == expected { Ok(()) } else { Err("a wrong sum".into()) }
+    };
+    costs(server, cpu_nanos, |span| Ok(repeat(span, &mut round)? * 32.0 * bursts as f64))
+}

@@ -23,7 +23,7 @@ pub enum Style {
     Tuned,
 }
 
-fn ready<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+pub(super) fn ready<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
         other => other.map(Some),
@@ -174,7 +174,7 @@ pub fn boss(style: Style) -> Result {
 }
 
 /// Calls `attempt` until it does not block, waiting between tries.
-fn retry<T>(
+pub(super) fn retry<T>(
     poll: &mut Poll,
     events: &mut Events,
     mut attempt: impl FnMut() -> io::Result<Option<T>>,

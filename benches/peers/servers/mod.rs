@@ -4,6 +4,8 @@ pub mod busy;
 pub mod floor;
 pub mod mio;
 pub mod netloop;
+pub mod receivers;
+pub mod shards;
 #[cfg(feature = "rustls")]
 pub mod tls;
 pub mod tokio;
