@@ -53,24 +53,34 @@ pub(crate) struct Envelope<'a> {
 struct Slot {
     bytes: libc::iovec,
     from: SockAddrStorage,
-    /// Only for IP sockets: a Unix socket's peer could put descriptors in it.
-    control: Option<Control<CONTROL_BYTES>>,
+    control: Control<CONTROL_BYTES>,
 }
 
-// A slot is some 350 bytes, and each call that is not inlined copies it.
-impl Slot {
-    #[inline(always)]
-    fn new(bytes: &mut [u8], is_ip: bool) -> Slot {
-        let bytes = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
-        Slot { bytes, from: SockAddrStorage::zeroed(), control: is_ip.then(Control::new) }
-    }
+/// Kept from one receive to the next, as clearing them would cost more than a merged burst does.
+pub(crate) struct Slots([Slot; BATCH]);
 
-    fn header(&mut self) -> libc::msghdr {
+impl Default for Slots {
+    fn default() -> Slots {
+        let bytes = libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 };
+        Slots(std::array::from_fn(|_| Slot {
+            bytes,
+            from: SockAddrStorage::zeroed(),
+            control: Control::new(),
+        }))
+    }
+}
+
+impl Slot {
+    /// Returns the header of a receive into `bytes`.
+    #[inline(always)]
+    fn header(&mut self, bytes: &mut [u8], is_ip: bool) -> libc::msghdr {
+        self.bytes = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
         let mut header = control::header_for(&mut self.bytes);
         header.msg_namelen = self.from.size_of();
         header.msg_name = (&raw mut self.from).cast();
-        if let Some(control) = &mut self.control {
-            control.lend_to(&mut header);
+        // A Unix socket's peer could put descriptors in it.
+        if is_ip {
+            self.control.lend_to(&mut header);
         }
         header
     }
@@ -79,11 +89,12 @@ impl Slot {
     ///
     /// `header` is the slot's own, and a receive has succeeded with it.
     #[inline(always)]
-    unsafe fn finish(self, header: &libc::msghdr, len: usize) -> Received {
+    unsafe fn finish(&mut self, header: &libc::msghdr, len: usize) -> Received {
+        let from = std::mem::replace(&mut self.from, SockAddrStorage::zeroed());
         let (mut local_ip, mut ecn) = (None, None);
         #[allow(unused_mut, reason = "only Linux merges")]
         let mut segment_bytes = None;
-        for message in self.control.iter().flat_map(|control| control.received(header)) {
+        for message in self.control.received(header) {
             local_ip = local_ip.or_else(|| local_ip::decode(message));
             ecn = ecn.or_else(|| marks::decode(message));
             #[cfg(udp_gro)]
@@ -95,7 +106,7 @@ impl Slot {
             len: len.min(self.bytes.iov_len),
             truncated: header.msg_flags & libc::MSG_TRUNC != 0,
             // SAFETY: the kernel has written an address of this length into zeroed storage.
-            from: unsafe { SockAddr::new(self.from, header.msg_namelen) },
+            from: unsafe { SockAddr::new(from, header.msg_namelen) },
             local_ip,
             ecn: ecn.unwrap_or_default(),
             segment_bytes: segment_bytes
@@ -125,48 +136,44 @@ pub(crate) fn receive_batch(
     socket: &Socket,
     is_ip: bool,
     (buffer, slot_bytes): (&mut [u8], usize),
+    Slots(slots): &mut Slots,
     received: &mut ArrayVec<Received, BATCH>,
 ) -> io::Result<()> {
     #[cfg(mmsg)]
     {
-        let slots = buffer.chunks_exact_mut(slot_bytes).take(received.remaining_capacity());
-        match receive_many(socket, slots.map(|slot| Slot::new(slot, is_ip)), received) {
+        let with_header = |(slot, bytes): (&mut Slot, _)| libc::mmsghdr {
+            msg_hdr: slot.header(bytes, is_ip),
+            msg_len: 0,
+        };
+        let mut headers = ArrayVec::<_, BATCH>::new();
+        headers.extend(slots.iter_mut().zip(buffer.chunks_exact_mut(slot_bytes)).map(with_header));
+        let count = retry_interrupted(|| {
+            let (fd, len) = (socket.as_raw_fd(), headers.len());
+            // SAFETY: each header points to buffers of the stated sizes, which outlive the call.
+            check(unsafe {
+                libc::recvmmsg(fd, headers.as_mut_ptr(), len as _, 0, std::ptr::null_mut())
+            })
+        });
+        match count {
             // A sandbox may forbid the call.
             Err(error) if matches!(error.raw_os_error(), Some(libc::ENOSYS | libc::EPERM)) => {}
-            result => return result,
+            count => {
+                for (header, slot) in headers[..count?].iter().zip(slots) {
+                    // SAFETY: the receive has succeeded for the first `count`.
+                    received.push(unsafe { slot.finish(&header.msg_hdr, header.msg_len as _) });
+                }
+                return Ok(());
+            }
         }
     }
-    let mut slot = Slot::new(&mut buffer[..slot_bytes], is_ip);
-    let mut header = slot.header();
+    let slot = &mut slots[0];
+    let mut header = slot.header(&mut buffer[..slot_bytes], is_ip);
     let len = retry_interrupted(|| {
         // SAFETY: the header points to buffers of the stated sizes, which outlive the call.
         check(unsafe { libc::recvmsg(socket.as_raw_fd(), &raw mut header, 0) })
     })?;
     // SAFETY: the receive has just succeeded.
     received.push(unsafe { slot.finish(&header, len) });
-    Ok(())
-}
-
-#[cfg(mmsg)]
-fn receive_many(
-    socket: &Socket,
-    slots: impl Iterator<Item = Slot>,
-    received: &mut ArrayVec<Received, BATCH>,
-) -> io::Result<()> {
-    let mut slots: ArrayVec<Slot, BATCH> = slots.collect();
-    let with_header = |slot: &mut Slot| libc::mmsghdr { msg_hdr: slot.header(), msg_len: 0 };
-    let mut headers: ArrayVec<_, BATCH> = slots.iter_mut().map(with_header).collect();
-    let count = retry_interrupted(|| {
-        let (fd, len) = (socket.as_raw_fd(), headers.len());
-        // SAFETY: each header points to buffers of the stated sizes, which outlive the call.
-        check(unsafe {
-            libc::recvmmsg(fd, headers.as_mut_ptr(), len as _, 0, std::ptr::null_mut())
-        })
-    })?;
-    for (header, slot) in headers.iter().zip(slots.drain(..count)) {
-        // SAFETY: the receive has succeeded for the first `count`.
-        received.push(unsafe { slot.finish(&header.msg_hdr, header.msg_len as _) });
-    }
     Ok(())
 }
 

@@ -291,7 +291,9 @@ fn transfers(cases: &mut Vec<Case>) {
                 .client(move |s| client::segmented_bursts(s, bursts))
                 .server("netloop", receivers::netloop)
                 .server("mio", receivers::mio)
-                .against(&["mio"], 4.0),
+                .server("bare UDP_GRO", receivers::bare)
+                .against(&["mio"], 4.0)
+                .against(&["bare UDP_GRO"], None),
         );
     }
     cases.extend([

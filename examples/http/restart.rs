@@ -33,6 +33,7 @@ fn run_successor(listener: &Listener) -> io::Result<()> {
     netloop::pass_fds(&mut command, listener.lend()?)?;
     let mut successor = command.spawn()?;
     drop(command);
+    log::info!("process {} has started process {}", process::id(), successor.id());
     Err(io::Error::other(format!("the new process has ended, with {}", successor.wait()?)))
 }
 

@@ -14,7 +14,7 @@ use super::handle::{LoopHandle, Shared};
 use super::life::ShutdownReport;
 use super::metrics::{Phase, TurnTimes};
 use super::options::LoopOptions;
-use super::tasks::{Allowance, TaskCounts};
+use super::tasks::{Allowance, TaskCounts, outbox};
 use super::wait::Waiter;
 use super::watch;
 use crate::current::{Owning, Running};
@@ -222,6 +222,7 @@ impl<S> EventLoop<S> {
         self.cx.begin_turn(woke, self.keys.len());
 
         let dispatched = self.dispatch();
+        outbox::wake_all();
         let grant = self.cx.choose_grant(dispatched);
         if grant != Grant::Nothing {
             self.cx.send_replies();
@@ -236,6 +237,7 @@ impl<S> EventLoop<S> {
             hooks.end_turn(&mut self.cx, &mut self.state);
         }
 
+        outbox::wake_all();
         let ended = self.cx.clock.now();
         self.record_turn(&TurnTimes { wait_began, woke, tasks, ended });
         if self.cx.must_end(ended) {
@@ -315,6 +317,7 @@ impl<S> EventLoop<S> {
     fn finish(&mut self) {
         if self.termination.report.is_none() {
             self.termination.report = Some(self.cx.finish(&mut self.state));
+            outbox::wake_all();
             self.termination.failure = self.cx.life.failure().map(duplicate);
         }
     }

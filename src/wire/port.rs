@@ -10,7 +10,7 @@ use arrayvec::ArrayVec;
 
 use super::{Address, MemoryPort};
 use crate::sync::{Mutex, lock};
-use crate::sys::datagram::{self, BATCH, Envelope, Received};
+use crate::sys::datagram::{self, BATCH, Envelope, Received, Slots};
 use crate::sys::marks::{self, Class, Ecn};
 use crate::sys::socket::Socket;
 use crate::sys::{Interest, Selector, Trigger, local_ip};
@@ -105,14 +105,19 @@ impl Port {
 
     pub(crate) fn receive(
         &self,
-        slots: (&mut [u8], usize),
+        buffer: (&mut [u8], usize),
+        slots: &mut Slots,
         received: &mut ArrayVec<Received, BATCH>,
     ) -> io::Result<()> {
         match &self.memory {
-            None => {
-                datagram::receive_batch(&self.socket, self.bound_ip().is_some(), slots, received)
-            }
-            Some(memory) => lock(memory).receive(slots, received),
+            None => datagram::receive_batch(
+                &self.socket,
+                self.bound_ip().is_some(),
+                buffer,
+                slots,
+                received,
+            ),
+            Some(memory) => lock(memory).receive(buffer, received),
         }
     }
 

@@ -56,3 +56,20 @@ pub fn mio() -> Result {
         }
     }
 }
+
+/// The floor: a blocking `recv` of merged bursts, whose size it knows.
+pub fn bare() -> Result {
+    let (socket, mut sum, mut buffer) =
+        (std::net::UdpSocket::bind(LOOPBACK)?, Sum::default(), vec![0; 1 << 16]);
+    socket2::SockRef::from(&socket).set_recv_buffer_size(RECEIVE_BUFFER)?;
+    nix::sys::socket::setsockopt(&socket, nix::sys::socket::sockopt::UdpGroSegment, &true)?;
+    println!("{}", socket.local_addr()?);
+    loop {
+        let (count, peer) = socket.recv_from(&mut buffer)?;
+        for answer in
+            buffer[..count].chunks(crate::client::DATAGRAM_BYTES).filter_map(|it| sum.add(it))
+        {
+            socket.send_to(&answer, peer)?;
+        }
+    }
+}

@@ -27,6 +27,7 @@ use crate::error::Error;
 use crate::pipeline::CloseReason;
 use crate::sync::Mutex;
 use crate::sys::Selector;
+use crate::sys::datagram::Slots;
 use crate::sys::marks::Ecn;
 use crate::table::{Key, Table};
 use crate::wire::{Address, MemoryPort};
@@ -40,6 +41,7 @@ pub(super) struct Datagrams<S: 'static> {
     dirty: DirtyList,
     /// A slot for each datagram of a batch. Pages that no datagram reaches are never touched.
     buffer: Vec<u8>,
+    slots: Option<Box<Slots>>,
     /// Whether long datagrams have touched much of it, or a queue has grown large.
     has_swollen: bool,
     traffic: Traffic,
@@ -52,6 +54,7 @@ impl<S> Datagrams<S> {
             endpoints: Table::default(),
             dirty: DirtyList::default(),
             buffer: Vec::new(),
+            slots: None,
             has_swollen: false,
             traffic: Traffic::default(),
             stand_in: None,

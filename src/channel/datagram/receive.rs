@@ -102,8 +102,11 @@ impl<S> Context<S> {
             buffer = vec![0; slot_bytes * BATCH];
         }
         let mut batch = ArrayVec::new();
-        let result =
-            endpoint.port.receive((&mut buffer[..slot_bytes * batch_len], slot_bytes), &mut batch);
+        let result = endpoint.port.receive(
+            (&mut buffer[..slot_bytes * batch_len], slot_bytes),
+            datagrams.slots.get_or_insert_default(),
+            &mut batch,
+        );
         let starts_merging = endpoint.merging == Merging::NotYet && has_burst(&batch);
         if starts_merging {
             endpoint.merging =
@@ -158,21 +161,22 @@ impl<S> Context<S> {
         };
         let each = received.segment_bytes.map_or(received.len.max(1), usize::from);
         let count = received.len.div_ceil(each).max(1);
+        let Some(endpoint) = self.endpoint(key) else { return count };
+        let longest = endpoint.options.max_datagram;
+        let local_ip =
+            received.local_ip.or(endpoint.port.bound_ip().filter(|it| !it.is_unspecified()));
         self.call_datagram_if(Endpoint::takes_packets, key, |handler, socket| {
             for start in (0..count).map(|index| index * each) {
-                let Some(endpoint) = socket.cx.endpoint(key).filter(|it| it.takes_packets()) else {
+                if !socket.cx.endpoint(key).is_some_and(|it| it.takes_packets()) {
                     return;
-                };
-                let (len, longest) =
-                    (each.min(received.len - start), endpoint.options.max_datagram);
+                }
+                let len = each.min(received.len - start);
                 let packet = Packet {
                     data: &slot[start..][..len.min(longest)],
                     from,
                     is_truncated: len > longest
                         || received.truncated && start + len == received.len,
-                    local_ip: received
-                        .local_ip
-                        .or(endpoint.port.bound_ip().filter(|it| !it.is_unspecified())),
+                    local_ip,
                     ecn: received.ecn,
                 };
                 if let Err(error) = handler.on_packet(socket, state, packet) {

@@ -12,7 +12,7 @@ use crate::event_loop::{Admission, Context, LoopHandle, OffloadId, Task};
 use crate::table::Key;
 
 /// Messages that may wait at another loop before a channel that sends more is held.
-const UNHELD_MESSAGES: usize = 1024;
+const UNHELD_MESSAGES: usize = 4096;
 
 /// Channels come and go, and each leaves a task behind, so holding them is not bound enough.
 const MOST_MESSAGES: usize = 1 << 20;
@@ -170,7 +170,8 @@ impl<M: ?Sized, S> Channel<'_, M, S> {
 
     /// Queues `task` on a loop, this one or another, on this channel's account. A full task queue does
     /// not refuse it: if that loop is far behind, the channel stops reading until it has caught up.
-    /// Tasks sent this way from one loop to another keep their order.
+    /// Tasks sent this way from one loop to another keep their order. A sleeping loop is woken once for all
+    /// that a turn has sent it.
     ///
     /// # Errors
     ///
@@ -186,7 +187,7 @@ impl<M: ?Sized, S> Channel<'_, M, S> {
         if waiting >= MOST_MESSAGES {
             return Err(Rejected::new(Error::QueueFull, Task::new(task)));
         }
-        target.post(task)?;
+        target.post_in_batch(task)?;
         if waiting >= UNHELD_MESSAGES {
             self.cx.count_loop_behind(self.key, true);
             let caught_up = CaughtUp { home: self.cx.loop_handle().clone(), key: self.key };

@@ -174,6 +174,18 @@ impl<S> Inbox<S> {
         }
     }
 
+    /// Like `post`, but the caller must wake the loop later.
+    #[inline]
+    pub(super) fn post_unannounced(&self, message: Task<S>) -> Result<(), Rejected<Task<S>>> {
+        match self.enter() {
+            Ok(_pass) => {
+                self.messages.push(message);
+                Ok(())
+            }
+            Err(error) => Err(Rejected::new(error, message)),
+        }
+    }
+
     /// Has the loop look at its queues by `due`.
     pub(crate) fn wake_by(&self, due: Time) {
         if let Ok(pass) = self.enter() {

@@ -5,6 +5,7 @@
 
 mod gate;
 mod inbox;
+pub(super) mod outbox;
 mod queue;
 mod ring;
 mod submit;

@@ -42,7 +42,7 @@ impl Waiter {
     }
 
     pub(super) fn record_tasks(&mut self, ran: TaskCounts) {
-        self.queue_is_busy = (2..AMPLE_BATCH).contains(&ran.from_other_threads);
+        self.queue_is_busy = (2..AMPLE_BATCH).contains(&(ran.from_other_threads + ran.others));
     }
 
     /// Fills `keys`, waiting from `now` until `limit` at the latest. Returns when the wait ended.

@@ -3,7 +3,7 @@
 
 use std::io;
 
-use netloop::codec::{Delimited, FixedLength, LengthField, Lines};
+use netloop::codec::{Delimited, FixedLength, LengthField, Lines, VarintLength};
 use netloop::{Channel, CloseReason, Codec, Error, Handler, TestLoop};
 
 #[allow(dead_code, reason = "only requests are decoded")]
@@ -28,6 +28,15 @@ impl<C: Codec> Handler<Transcript> for Scribe<C> {
         message: C::In<'_>,
     ) -> io::Result<()> {
         seen.push(self.0(message));
+        Ok(())
+    }
+
+    fn on_frame_skipped(
+        &mut self,
+        _: &mut Channel<C::Out, Transcript>,
+        seen: &mut Transcript,
+    ) -> io::Result<()> {
+        seen.push("skipped".into());
         Ok(())
     }
 
@@ -86,14 +95,32 @@ pub fn check_http(bytes: &[u8], seed: u8) -> Transcript {
 pub fn check_codecs(bytes: &[u8], seed: u8) -> Transcript {
     let mut rng = fastrand::Rng::with_seed(seed.into());
     let max = rng.usize(1..40);
-    match rng.u8(..4) {
-        0 => compare::<Lines>(|| Lines::max(max), text, bytes, seed),
-        1 => compare::<Delimited>(|| Delimited::new(&b"\r\r\n"[max % 3..], max), text, bytes, seed),
+    // Each setting, or not.
+    macro_rules! maybe {
+        ($codec:expr, $($setting:ident),*) => {{
+            let codec = $codec;
+            $(let codec = if rng.bool() { codec.$setting() } else { codec };)*
+            codec
+        }};
+    }
+    match rng.u8(..5) {
+        0 => {
+            let codec = maybe!(Lines::max(max), keep_delimiter, allow_unterminated, skip_too_long);
+            compare::<Lines>(|| codec.clone(), text, bytes, seed)
+        }
+        1 => {
+            let codec = Delimited::new(&b"\r\r\n"[max % 3..], max);
+            let codec = maybe!(codec, keep_delimiter, allow_unterminated, skip_too_long);
+            compare::<Delimited>(|| codec.clone(), text, bytes, seed)
+        }
         2 => compare::<FixedLength>(|| FixedLength::new(max), text, bytes, seed),
+        3 => {
+            let codec = maybe!(VarintLength::max(max), skip_too_long);
+            compare::<VarintLength>(|| codec, text, bytes, seed)
+        }
         _ => {
-            let mut codec = LengthField::max(max).width([1, 2, 4, 8][rng.usize(..4)]);
-            codec = if rng.bool() { codec.little_endian() } else { codec };
-            codec = if rng.bool() { codec.counts_itself() } else { codec };
+            let codec = LengthField::max(max).width([1, 2, 4, 8][rng.usize(..4)]);
+            let codec = maybe!(codec, little_endian, counts_itself, skip_too_long);
             compare::<LengthField>(|| codec, text, bytes, seed)
         }
     }

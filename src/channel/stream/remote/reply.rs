@@ -82,7 +82,7 @@ impl<M: ?Sized + 'static, S> Reply<M, S> {
         let Some(home) = self.home.take() else { return };
         let (key, place) = (self.key, self.place);
         // A loop that refuses has closed the channel.
-        _ = home.post(move |cx, _| {
+        home.post_back(move |cx, _| {
             cx.fill_place(key, place, size_of_val(message.borrow()), move |pipeline, output| {
                 pipeline.encode::<M>()?(&mut pipeline.value, message.borrow(), output)
             });
@@ -102,7 +102,7 @@ impl<M: ?Sized, S> Reply<M, S> {
 
     fn fill(&mut self, put: impl FnOnce(&mut Output<'_>) -> io::Result<()> + Send + 'static) {
         let (Some(home), key, place) = (self.home.take(), self.key, self.place) else { return };
-        _ = home.post(move |cx, _| {
+        home.post_back(move |cx, _| {
             cx.fill_place(key, place, size_of_val(&put), |_: &mut AnyPipeline, output| put(output));
         });
     }

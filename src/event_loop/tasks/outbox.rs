@@ -1,0 +1,83 @@
+//! The wake-ups that a running loop owes to others, and makes when a phase of its turn is over.
+//!
+//! Woken for its first message, the other loop would take each one alone: across cores that moves cache lines for
+//! each, and on a shared core it switches threads for each. Waiting halves the cost of a request between shards.
+
+use std::any::Any;
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use super::inbox::AT_ONCE;
+use super::task::Task;
+use crate::current::{self, LoopId};
+use crate::error::Rejected;
+use crate::event_loop::context::Context;
+use crate::event_loop::handle::LoopHandle;
+
+trait Sleeper: Any {
+    fn wake(&self);
+}
+
+impl<S> Sleeper for LoopHandle<S> {
+    fn wake(&self) {
+        if self.0.inbox.has_work() {
+            self.0.inbox.wake_by(AT_ONCE);
+        }
+    }
+}
+
+thread_local! {
+    static OWED: RefCell<Vec<(LoopId, Rc<dyn Sleeper>)>> = const { RefCell::new(Vec::new()) };
+}
+
+#[inline]
+pub(crate) fn wake_all() {
+    while let Ok(Some((_, sleeper))) = OWED.try_with(|owed| owed.borrow_mut().pop()) {
+        sleeper.wake();
+    }
+}
+
+impl<S> LoopHandle<S> {
+    /// Has this loop woken at the end of the phase, and returns a handle that can be cloned with no atomic.
+    #[inline]
+    fn owe_wake(&self) -> Option<Rc<LoopHandle<S>>> {
+        current::is_running_a_loop()
+            .then(|| {
+                OWED.try_with(|owed| {
+                    let mut owed = owed.borrow_mut();
+                    let index =
+                        owed.iter().position(|&(id, _)| id == self.id()).unwrap_or_else(|| {
+                            owed.push((self.id(), Rc::new(self.clone())));
+                            owed.len() - 1
+                        });
+                    (Rc::clone(&owed[index].1) as Rc<dyn Any>).downcast().ok()
+                })
+            })?
+            .ok()?
+    }
+
+    /// Like [`post`](Self::post), for one of many.
+    #[inline]
+    #[track_caller]
+    pub(crate) fn post_in_batch(
+        &self,
+        message: impl FnOnce(&mut Context<S>, &mut S) + Send + 'static,
+    ) -> Result<(), Rejected<Task<S>>> {
+        match self.owe_wake() {
+            Some(_) => self.0.inbox.post_unannounced(Task::new(message)),
+            None => self.post(message),
+        }
+    }
+
+    /// The same, for a handle that has come from this loop. It goes back with the message, so that only one
+    /// thread changes its count.
+    #[inline]
+    #[track_caller]
+    pub(crate) fn post_back(self, message: impl FnOnce(&mut Context<S>, &mut S) + Send + 'static) {
+        let Some(home) = self.owe_wake() else { return drop(self.post(message)) };
+        _ = home.0.inbox.post_unannounced(Task::new(move |cx, state| {
+            drop(self);
+            message(cx, state);
+        }));
+    }
+}
