@@ -61,6 +61,8 @@ pub enum Error {
     },
     /// The process ran out of descriptors, and a newcomer was given this silent channel's.
     Displaced,
+    /// A graceful shutdown has begun. A future that waits for input is told so once, and may go on.
+    Draining,
 }
 
 impl Error {
@@ -100,6 +102,7 @@ impl fmt::Display for Error {
             Error::OverBudget { held, limit } => {
                 write!(f, "the memory budget of {limit} bytes ran out, and this socket held {held}")
             }
+            Error::Draining => f.write_str("the loop is shutting down"),
             Error::Displaced => {
                 f.write_str("descriptors ran out, and this channel had been silent for 10 s")
             }
@@ -117,7 +120,9 @@ impl From<Error> for io::Error {
             | Error::OutputFull { .. }
             | Error::OverBudget { .. }
             | Error::Displaced => io::ErrorKind::QuotaExceeded,
-            Error::ShutDown | Error::Cancelled | Error::Panicked(_) => io::ErrorKind::Other,
+            Error::ShutDown | Error::Draining | Error::Cancelled | Error::Panicked(_) => {
+                io::ErrorKind::Other
+            }
             Error::WouldDeadlock => io::ErrorKind::Deadlock,
             Error::Closed => io::ErrorKind::NotConnected,
             Error::ForeignId => io::ErrorKind::InvalidInput,

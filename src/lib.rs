@@ -53,6 +53,8 @@ mod sync;
 #[path = "../sys/mod.rs"]
 mod sys;
 mod table;
+#[cfg(feature = "async")]
+pub mod task;
 mod testing;
 mod unwind;
 mod wire;

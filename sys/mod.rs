@@ -25,6 +25,8 @@ mod control;
 pub(crate) mod datagram;
 pub(crate) mod foreign;
 mod inline_fn;
+#[cfg(feature = "async")]
+pub(crate) mod loan;
 pub(crate) mod local_ip;
 pub(crate) mod marks;
 pub(crate) mod memory;

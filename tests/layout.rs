@@ -23,6 +23,7 @@ const ORDERS: [(&str, &[&str]); 4] = [
             "codec",
             "channel",
             "bootstrap",
+            "task",
             "testing",
         ],
     ),

@@ -62,6 +62,15 @@ pub fn add(core: &mut Vec<Case>, extra: &mut Vec<Case>) {
     core.push(usual.wait(99, None));
     core.extend(pipelining(("beside-pipelining", "0.2 us"), 4, 16_384, 200).cases(None));
     core.extend(pipelining(("beside-pipelining", "50 us"), 4, 512, 50_000).cases(None));
+    #[cfg(feature = "async")]
+    {
+        let work = Duration::from_micros(2);
+        let futures = move || crate::servers::futures::lines(work);
+        core.extend(
+            mix(("beside-pipelining", "2 us, futures"), usual.neighbours, futures, usual.tokio)
+                .cases(100.0),
+        );
+    }
     let names = ("beside-tasks", "2000 of 5 us");
     core.extend(mix(names, asking(1), busy::netloop_tasks, busy::tokio_tasks).cases(3.0));
     #[cfg(feature = "rustls")]

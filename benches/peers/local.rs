@@ -17,11 +17,11 @@ use crate::measure::{in_slices, mean_nanos_each, median_micros, micros, nanos_ea
 use crate::process::{Server, Side};
 use crate::servers::{keep_alive, tokio::runtime};
 
-const BATCH: usize = 1000;
+pub const BATCH: usize = 1000;
 const TIMER_DELAY: Duration = Duration::from_micros(200);
 
 /// Pins the thread, once its loop has been built.
-fn pinned<T, E: std::error::Error + Send + Sync + 'static>(
+pub fn pinned<T, E: std::error::Error + Send + Sync + 'static>(
     built: std::result::Result<T, E>,
 ) -> Result<T> {
     Side::Server.pin()?;

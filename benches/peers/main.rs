@@ -4,6 +4,8 @@
 mod client;
 #[cfg(target_os = "linux")]
 mod fairness;
+#[cfg(all(target_os = "linux", feature = "async"))]
+mod futures;
 #[cfg(target_os = "linux")]
 mod harness;
 #[cfg(target_os = "linux")]

@@ -48,6 +48,8 @@ pub fn all() -> [Vec<Case>; 2] {
     services(&mut core);
     sharded(&mut core);
     transfers(&mut core);
+    #[cfg(feature = "async")]
+    crate::futures::add(&mut core);
     extra_threads(&mut extra);
     codecs(&mut extra);
     extra_streams(&mut extra);

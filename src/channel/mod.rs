@@ -25,6 +25,8 @@ pub use self::datagram::{
 };
 use self::phase::Tally;
 use self::stream::Streams;
+#[cfg(feature = "async")]
+pub(crate) use self::stream::pull;
 pub use self::stream::{
     Channel, ChannelHandle, ChannelId, ChannelOptions, Handler, RateLimit, Reply,
 };

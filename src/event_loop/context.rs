@@ -3,6 +3,7 @@
 //! The context only holds the parts, and answers the questions that span several. Each part's own
 //! methods stand in its folder, where its fields are private.
 
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, io};
@@ -10,6 +11,7 @@ use std::{fmt, io};
 use super::backlog::Backlog;
 use super::clock::{Clock, Time};
 use super::commons::Commons;
+use super::guest::Guest;
 use super::handle::LoopHandle;
 use super::life::Life;
 use super::offload::Offloads;
@@ -48,6 +50,7 @@ pub struct Context<S: 'static = ()> {
     pub(super) offloads: Offloads<S>,
     pub(super) life: Life<S>,
     pub(super) upper: Upper<S>,
+    pub(super) guest: Option<Rc<dyn Guest<S>>>,
     pub(super) warnings: Warnings,
     commons: Arc<Commons>,
     id: LoopId,
@@ -76,6 +79,7 @@ impl<S> Context<S> {
             offloads: Offloads::new(Arc::clone(&commons.pools)),
             life: Life::new(),
             upper: Upper::empty(),
+            guest: None,
             warnings: Warnings::default(),
             commons,
             id: handle.0.id,

@@ -10,6 +10,7 @@ mod backlog;
 mod clock;
 mod commons;
 mod context;
+mod guest;
 mod handle;
 mod life;
 mod metrics;
@@ -27,6 +28,8 @@ mod watch;
 pub(crate) use self::backlog::Line;
 pub(crate) use self::clock::{Clock, CoarseTime, Throttle, Time};
 pub use self::context::Context;
+#[cfg(feature = "async")]
+pub(crate) use self::guest::Guest;
 pub use self::handle::LoopHandle;
 pub(crate) use self::life::{GroupDrain, Launcher, Parent, start_all};
 pub use self::life::{ShutdownReport, Status};

@@ -148,7 +148,7 @@ fn tasks_for_a_loop_that_is_behind_hold_their_channel_and_keep_their_order() {
     test.feed(id, &[0; 5000]);
     let delivered = log.messages().len();
     drop(release);
-    assert_eq!(delivered, 1025);
+    assert_eq!(delivered, 4097);
     wait_until("all have run, in order", || test.run() && DONE.load(Ordering::SeqCst) == 5000);
 }
 

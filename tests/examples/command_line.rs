@@ -7,6 +7,8 @@ use crate::program::{Example, Program, rest_of};
 
 /// Each example, with the arguments that it requires. No client comes, so the proxy connects nowhere.
 const EXAMPLES: &[(&str, &[&str])] = &[
+    #[cfg(feature = "async")]
+    ("async_echo", &[]),
     ("chat", &[]),
     ("echo", &[]),
     ("http", &[]),
@@ -16,6 +18,8 @@ const EXAMPLES: &[(&str, &[&str])] = &[
     #[cfg(feature = "rustls")]
     ("tls_echo", &["--cert", "tests/certs/localhost.crt", "--key", "tests/certs/localhost.key"]),
     ("udp_echo", &[]),
+    #[cfg(feature = "hyper")]
+    ("web", &[]),
 ];
 
 #[track_caller]
@@ -46,12 +50,14 @@ fn each_tells_its_real_port_and_exits_cleanly_on_either_signal() {
 
 #[test]
 fn a_signal_closes_connections_in_good_order() {
-    let example = Example::start("echo", &[]);
-    let client = example.connect();
-    assert_echoes(&client, b"hello");
-    example.signal(Signal::SIGTERM);
-    assert_eq!(rest_of(client), "");
-    example.assert_exits_cleanly();
+    for name in ["echo"].into_iter().chain(cfg!(feature = "async").then_some("async_echo")) {
+        let example = Example::start(name, &[]);
+        let client = example.connect();
+        assert_echoes(&client, b"hello");
+        example.signal(Signal::SIGTERM);
+        assert_eq!(rest_of(client), "");
+        example.assert_exits_cleanly();
+    }
 }
 
 #[test]

@@ -8,3 +8,5 @@ mod kv;
 mod memcached;
 mod program;
 mod relays;
+#[cfg(feature = "hyper")]
+mod web;

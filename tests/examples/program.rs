@@ -21,7 +21,15 @@ static DIRECTORY: LazyLock<PathBuf> = LazyLock::new(|| {
     cargo.current_dir(env!("CARGO_MANIFEST_DIR")).args(["build", "--examples", "--offline"]);
     cargo.args(["--profile", if profile == "debug" { "dev" } else { profile }]);
     cargo.arg("--target-dir").arg(output.parent().unwrap());
-    cargo.args(cfg!(feature = "rustls").then_some("--features=rustls"));
+    let features = [
+        ("async", cfg!(feature = "async")),
+        ("hyper", cfg!(feature = "hyper")),
+        ("rustls", cfg!(feature = "rustls")),
+        ("tokio", cfg!(feature = "tokio")),
+    ];
+    cargo.args(
+        features.iter().filter(|(_, is_on)| *is_on).map(|(name, _)| format!("--features={name}")),
+    );
     // Dependencies' build scripts watch some of what cargo sets for a test, and would run again.
     for (name, _) in std::env::vars_os() {
         let prefixes = ["CARGO_PKG_", "CARGO_MANIFEST_", "OUT_DIR"];

@@ -1,6 +1,8 @@
 //! The client, on plain sockets. It compares every byte that comes back with what should.
 
 pub mod beside;
+#[cfg(feature = "hyper")]
+pub mod http;
 mod paced;
 
 use std::io::{self, ErrorKind, Read, Write};

@@ -33,7 +33,7 @@ pub const REPLY_BYTES: usize = 4 << 20;
 const DATAGRAM_WORK: Duration = Duration::from_micros(20);
 
 /// The quiet client's lines are the longer ones.
-fn work_on(line: &[u8], work: Duration) {
+pub(super) fn work_on(line: &[u8], work: Duration) {
     if line.len() < 16 {
         work_for(work);
     }

@@ -2,6 +2,8 @@
 
 pub mod busy;
 pub mod floor;
+#[cfg(feature = "async")]
+pub mod futures;
 pub mod mio;
 pub mod netloop;
 pub mod receivers;

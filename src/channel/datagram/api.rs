@@ -100,6 +100,11 @@ impl<S> DatagramSocket<'_, S> {
         connected.describe(format_args!("connect to {peer}"))
     }
 
+    #[cfg(feature = "async")]
+    pub(crate) fn has_peer(&self) -> bool {
+        super::queue::connected_peer(&self.endpoint().port).is_some()
+    }
+
     /// Returns whether the socket takes datagrams and its queue is within the
     /// [water marks](super::DatagramOptions::water_marks). A producer stops when it is not, and goes on in
     /// [`on_writability`](super::DatagramHandler::on_writability). That also shares the loop.

@@ -24,14 +24,14 @@ use crate::wire::{Address, Output};
 /// A stale or foreign id gives an error; it never reaches another connection.
 pub struct ChannelId<M: ?Sized = [u8]> {
     owner: LoopId,
-    pub(super) key: Key,
+    pub(crate) key: Key,
     message: PhantomData<fn(&M)>,
 }
 
 impl_id_traits!(ChannelId);
 
 impl<M: ?Sized> ChannelId<M> {
-    pub(super) fn new(owner: LoopId, key: Key) -> ChannelId<M> {
+    pub(crate) fn new(owner: LoopId, key: Key) -> ChannelId<M> {
         ChannelId { owner, key, message: PhantomData }
     }
 
@@ -321,10 +321,14 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
     ///
     /// The channel takes no writes or has replies reserved; or the layer cannot start, which fails the channel.
     pub fn add_layer(&mut self, layer: impl Layer) -> io::Result<()> {
+        self.add_boxed_layer(Box::new(layer))
+    }
+
+    pub(super) fn add_boxed_layer(&mut self, layer: Box<dyn Layer>) -> io::Result<()> {
         self.cx.empty_mailbox(self.key);
         let mut entry = self.own();
         entry.state().permits(Call::AddLayer)?;
-        entry.add_layer(Box::new(layer))
+        entry.add_layer(layer)
     }
 
     /// Returns the topmost layer of type `L`.

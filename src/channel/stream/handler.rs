@@ -4,7 +4,7 @@ use std::any::{Any, TypeId};
 use std::io;
 
 use super::calls::Channel;
-use super::state::Activity;
+use super::state::{Activity, Hold};
 use crate::error::{Error, invalid};
 use crate::event_loop::{Context, Slice};
 use crate::pipeline::{CloseReason, Event, HangUp, Input, Pipeline, ScratchBuffers, Timeout};
@@ -45,6 +45,11 @@ pub(crate) type Out<H, S> = <<H as Handler<S>>::Codec as Pipeline>::Out;
 pub trait Handler<S: 'static = ()>: 'static {
     /// The codec, with any stages after it.
     type Codec: Pipeline;
+
+    /// Whether the channel's owner pulls messages from it. `on_read` is then never called, and `on_read_complete`
+    /// says that there may be some.
+    #[doc(hidden)]
+    const IS_PULLED: bool = false;
 
     /// The channel is connected. This comes before any message.
     fn on_open(&mut self, ch: &mut Channel<'_, Out<Self, S>, S>, state: &mut S) -> io::Result<()> {
@@ -221,29 +226,53 @@ pub trait Handler<S: 'static = ()>: 'static {
 /// Encodes an `M` with the pipeline that it was made for.
 pub(super) type Encode<M> = fn(&mut AnyBox, &M, &mut Output<'_>) -> io::Result<()>;
 
-pub(super) struct AnyPipeline {
+/// What is done to a pipeline where its type is not known.
+pub(super) struct PipelineCalls {
+    name: fn() -> &'static str,
+    /// An `Encode` of its outbound message.
+    encode: &'static dyn Any,
+    /// There is none if it has no stages.
+    event: Option<PassEvent>,
+    closed: fn(&mut AnyBox, &CloseReason),
+}
+
+type PassEvent = fn(&mut AnyBox, Event, &mut Output<'_>) -> io::Result<Option<Event>>;
+
+pub(crate) struct AnyPipeline {
     pub(super) value: AnyBox,
-    /// Returns an `Encode` of the pipeline's outbound message.
-    pub(super) encoder: fn() -> &'static dyn Any,
+
+    calls: &'static PipelineCalls,
 }
 
 pub(super) type Parts<S> = (AnyPipeline, Box<dyn AnyHandler<S>>);
 
 impl AnyPipeline {
-    pub(super) fn new<P: Pipeline>(pipeline: P) -> AnyPipeline {
-        let encoder = || const { &(encode::<P> as Encode<P::Out>) } as &dyn Any;
-        AnyPipeline { value: AnyBox::new(pipeline), encoder }
+    pub(crate) fn new<P: Pipeline>(pipeline: P) -> AnyPipeline {
+        let calls = const {
+            &PipelineCalls {
+                name: std::any::type_name::<P>,
+                encode: &(encode::<P> as Encode<P::Out>),
+                event: match P::HAS_STAGES {
+                    true => {
+                        Some(|pipeline, event, output| typed::<P>(pipeline).event(event, output))
+                    }
+                    false => None,
+                },
+                closed: |pipeline, reason| typed::<P>(pipeline).closed(reason),
+            }
+        };
+        AnyPipeline { value: AnyBox::new(pipeline), calls }
     }
 
     #[inline]
     pub(super) fn encode<M: ?Sized + 'static>(&self) -> io::Result<Encode<M>> {
         let upgraded = || invalid("the channel has been upgraded to another message type");
-        (self.encoder)().downcast_ref().copied().ok_or_else(upgraded)
+        self.calls.encode.downcast_ref().copied().ok_or_else(upgraded)
     }
 
     /// Equal to [`message_type`] of its outbound message.
     pub(super) fn message_type(&self) -> TypeId {
-        (self.encoder)().type_id()
+        (*self.calls.encode).type_id()
     }
 }
 
@@ -252,7 +281,7 @@ pub(super) fn message_type<M: ?Sized + 'static>() -> TypeId {
 }
 
 #[inline]
-fn encode<P: Pipeline>(
+pub(crate) fn encode<P: Pipeline>(
     pipeline: &mut AnyBox,
     message: &P::Out,
     output: &mut Output<'_>,
@@ -264,7 +293,7 @@ fn encode<P: Pipeline>(
 }
 
 #[inline]
-fn typed<P: Pipeline>(pipeline: &mut AnyBox) -> &mut P {
+pub(crate) fn typed<P: Pipeline>(pipeline: &mut AnyBox) -> &mut P {
     pipeline.get_mut().expect("a pipeline and its handler are only ever replaced together")
 }
 
@@ -287,7 +316,62 @@ pub(super) struct Batch<'a> {
     pub(super) is_replaced: bool,
     pub(super) max_frame: usize,
     pub(super) had_message: bool,
-    pub(super) slice: &'a mut Slice,
+}
+
+impl<'a> Batch<'a> {
+    /// The codec is never shown more than would fail the channel, so that a frame is accepted or refused
+    /// whatever the reads that it came in.
+    #[inline(always)]
+    pub(super) fn show<'b>(&self, scratch: &'b mut ScratchBuffers) -> Input<'b>
+    where
+        'a: 'b,
+    {
+        let most_shown = self.max_frame.saturating_add(1);
+        let (shown, is_last) = match self.bytes.len() > most_shown {
+            true => (&self.bytes[..most_shown], false),
+            false => (self.bytes, self.is_last),
+        };
+        Input::new(shown, is_last, self.is_replaced, scratch)
+    }
+
+    /// Drops what the codec has taken of `input`. Returns whether it has got anywhere.
+    #[inline(always)]
+    pub(super) fn advance(&mut self, input: &Input<'_>) -> bool {
+        let taken = self.bytes.len().min(self.max_frame.saturating_add(1)) - input.bytes().len();
+        (self.bytes, self.is_replaced) = (&self.bytes[taken..], false);
+        taken > 0 || input.made_message()
+    }
+
+    /// For a codec that has got nowhere.
+    #[inline(always)]
+    pub(super) fn needs_more(&self) -> io::Result<Stopped> {
+        match self.bytes.len() <= self.max_frame {
+            true => Ok(Stopped::NeedsMore),
+            false => Err(Error::FrameTooLong { limit: self.max_frame }.into()),
+        }
+    }
+}
+
+impl<S> Context<S> {
+    /// Holds the channel until its owner has pulled what has come.
+    fn offer_input(&mut self, key: Key, batch: &Batch<'_>) -> Stopped {
+        let Some(mut entry) = self.entry(key) else { return Stopped::Held };
+        if batch.is_replaced {
+            entry.change().inflow.replace_leftover();
+        }
+        // The owner waits at the water mark by itself, and may have to go on reading meanwhile.
+        entry.common.replying = None;
+        entry.set_hold(Hold::Pull, true);
+        Stopped::Offered
+    }
+
+    /// Passes an event through the channel's stages, if it has any.
+    pub(super) fn pass_event(&mut self, key: Key, event: Event) -> io::Result<Option<Event>> {
+        match self.entry(key).and_then(|entry| entry.conn.pipeline.calls.event) {
+            Some(pass) => self.run_stages(key, |pipeline, output| pass(pipeline, event, output)),
+            None => Ok(Some(event)),
+        }
+    }
 }
 
 /// Why decoding has stopped.
@@ -296,6 +380,8 @@ pub(super) enum Stopped {
     NeedsMore,
     Held,
     OutOfTime,
+    /// The bytes wait for the channel's owner to pull them.
+    Offered,
 }
 
 pub(super) trait AnyHandler<S>: Any {
@@ -309,6 +395,7 @@ pub(super) trait AnyHandler<S>: Any {
         key: Key,
         batch: &mut Batch<'_>,
         scratch: &mut ScratchBuffers,
+        slice: &mut Slice,
     ) -> io::Result<Stopped>;
 
     fn event(
@@ -336,24 +423,20 @@ impl<S: 'static, H: Handler<S>> AnyHandler<S> for H {
         key: Key,
         batch: &mut Batch<'_>,
         scratch: &mut ScratchBuffers,
+        slice: &mut Slice,
     ) -> io::Result<Stopped> {
-        // The codec is never shown more than would fail the channel, so that a frame is accepted or
-        // refused whatever the reads that it came in.
-        let most_shown = batch.max_frame.saturating_add(1);
+        if H::IS_PULLED {
+            return Ok(cx.offer_input(key, batch));
+        }
         cx.streams().common.has_more_input = true;
         loop {
-            let (shown, is_last) = match batch.bytes.len() > most_shown {
-                true => (&batch.bytes[..most_shown], false),
-                false => (batch.bytes, batch.is_last),
-            };
-            let mut input = Input::new(shown, is_last, batch.is_replaced, scratch);
+            let mut input = batch.show(scratch);
             let Some(message) = cx.run_decoder::<H::Codec, _>(key, |pipeline, output| {
                 typed::<H::Codec>(pipeline).inbound(&mut input, output)
             }) else {
                 return Ok(Stopped::Held);
             };
-            let taken = shown.len() - input.bytes().len();
-            (batch.bytes, batch.is_replaced) = (&batch.bytes[taken..], false);
+            let has_advanced = batch.advance(&input);
             match message? {
                 Some(message) => {
                     batch.had_message = true;
@@ -367,12 +450,11 @@ impl<S: 'static, H: Handler<S>> AnyHandler<S> for H {
                     batch.had_message = true;
                     self.event(cx, state, key, Event::FrameSkipped)?;
                 }
-                None if taken > 0 || input.made_message() => {}
-                None if shown.len() < most_shown => return Ok(Stopped::NeedsMore),
-                None => return Err(Error::FrameTooLong { limit: batch.max_frame }.into()),
+                None if has_advanced => {}
+                None => return batch.needs_more(),
             }
             if !batch.bytes.is_empty()
-                && cx.must_yield(batch.slice)
+                && cx.must_yield(slice)
                 && !batch.is_last
                 && cx.may_interrupt_batch(key)
             {
@@ -388,12 +470,12 @@ impl<S: 'static, H: Handler<S>> AnyHandler<S> for H {
         key: Key,
         event: Event,
     ) -> io::Result<()> {
-        let passed = match H::Codec::HAS_STAGES {
-            false => Some(event),
-            true => cx.run_stages(key, |pipeline, output| {
-                typed::<H::Codec>(pipeline).event(event, output)
-            })?,
+        let has_stages = match H::IS_PULLED {
+            // The stages hear of a batch's end when it has been pulled.
+            true => !matches!(event, Event::ReadComplete),
+            false => H::Codec::HAS_STAGES,
         };
+        let passed = if has_stages { cx.pass_event(key, event)? } else { Some(event) };
         let ch = &mut own_channel::<H, S>(cx, key);
         match passed {
             None => Ok(()),
@@ -421,11 +503,15 @@ impl<S: 'static, H: Handler<S>> AnyHandler<S> for H {
 
     fn close(&mut self, cx: &mut Context<S>, state: &mut S, key: Key, reason: CloseReason) {
         // Apart, so that a stage's panic cannot cost the handler its `on_close`.
-        _ = cx.guard(std::any::type_name::<H::Codec>(), |cx| {
-            if let Some(entry) = cx.entry(key) {
-                typed::<H::Codec>(&mut entry.conn.pipeline.value).closed(&reason);
-            }
-        });
+        if let Some(calls) =
+            cx.entry(key).map(|entry| entry.conn.pipeline.calls).filter(|it| it.event.is_some())
+        {
+            _ = cx.guard((calls.name)(), |cx| {
+                cx.entry(key)
+                    .into_iter()
+                    .for_each(|it| (calls.closed)(&mut it.conn.pipeline.value, &reason));
+            });
+        }
         self.on_close(&mut own_channel::<H, S>(cx, key), state, reason);
     }
 }

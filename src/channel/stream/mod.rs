@@ -35,6 +35,8 @@ pub use self::handler::Handler;
 pub(crate) use self::handler::Out;
 use self::handler::{AnyHandler, AnyPipeline, Parts};
 use self::holds::{Job, UserHolds};
+#[cfg(feature = "async")]
+pub(crate) use self::io::pull;
 use self::io::{Pacers, Relay};
 use self::life::{Balancer, Departure, Dial, LookUps, MovedIds, SilentChannels};
 pub(crate) use self::life::{Movable, Movables, Permit, Permits, StandIn};

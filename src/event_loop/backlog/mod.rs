@@ -15,7 +15,7 @@ use super::metrics::TurnTimes;
 use super::tasks::{KEPT_SLOTS, LocalTask};
 
 /// The longest that one grant keeps the loop from its selector, in slices.
-const LONGEST_GRANT: u32 = 50;
+pub(super) const LONGEST_GRANT: u32 = 50;
 
 /// The two queues of I/O.
 #[derive(Clone, Copy, PartialEq, Eq)]

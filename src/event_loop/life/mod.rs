@@ -178,6 +178,9 @@ impl<S> Context<S> {
         if let Some(hooks) = self.upper.hooks() {
             hooks.drain(self);
         }
+        if let Some(guest) = self.guest.clone() {
+            guest.drain(self, state);
+        }
     }
 
     /// When the shutdown takes its next step, unless something happens first.
@@ -196,6 +199,7 @@ impl<S> Context<S> {
         self.has_work()
             || self.has_offloads()
             || self.watches.has_awaited()
+            || self.guest.as_ref().is_some_and(|guest| guest.is_busy())
             || self.upper.hooks().is_some_and(|hooks| hooks.open_count(self) > 0)
     }
 
@@ -228,6 +232,7 @@ impl<S> Context<S> {
         self.serve_all_waiting(state);
         let hooks = self.upper.hooks();
         let (channels_drained, channels_cut) = hooks.map_or((0, 0), |h| h.close_all(self, state));
+        let futures_cut = self.guest.clone().map_or(0, |guest| guest.end(self, state));
         for hook in std::mem::take(&mut self.life.hooks) {
             self.run_local(hook, state);
         }
@@ -237,6 +242,7 @@ impl<S> Context<S> {
         ShutdownReport {
             channels_drained,
             channels_cut,
+            futures_cut,
             watches_cut,
             timers_cancelled,
             offloads_abandoned,

@@ -35,6 +35,8 @@ pub struct ShutdownReport {
     pub channels_drained: usize,
     /// Those that closed for any other reason, and so may have lost input or output.
     pub channels_cut: usize,
+    /// Futures that were dropped unfinished.
+    pub futures_cut: usize,
     /// Watched descriptors that were still open.
     pub watches_cut: usize,
     /// Timers that were still pending.
@@ -47,6 +49,7 @@ impl std::ops::AddAssign for ShutdownReport {
     fn add_assign(&mut self, other: ShutdownReport) {
         self.channels_drained += other.channels_drained;
         self.channels_cut += other.channels_cut;
+        self.futures_cut += other.futures_cut;
         self.watches_cut += other.watches_cut;
         self.timers_cancelled += other.timers_cancelled;
         self.offloads_abandoned += other.offloads_abandoned;

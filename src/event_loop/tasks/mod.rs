@@ -62,12 +62,14 @@ pub(super) struct LocalQueues<S: 'static> {
     max_len: Option<usize>,
     /// For each lane, whether it spent its last slice.
     is_behind: [bool; Lane::ALL.len()],
+    /// How long the lane that is running may run.
+    lane_time: Duration,
 }
 
 impl<S> LocalQueues<S> {
     pub(super) fn new(max_len: usize) -> Self {
-        let (ordinary, tail, is_behind) = Default::default();
-        LocalQueues { ordinary, tail, max_len: Some(max_len), is_behind }
+        let (ordinary, tail, is_behind, lane_time) = Default::default();
+        LocalQueues { ordinary, tail, max_len: Some(max_len), is_behind, lane_time }
     }
 
     #[inline]
@@ -221,6 +223,7 @@ impl<S> Context<S> {
                 return 0;
             }
         };
+        self.tasks.lane_time = length;
         if was_behind {
             self.read_clock();
         }
@@ -254,5 +257,23 @@ impl<S> Context<S> {
     #[inline]
     pub(super) fn run_local(&mut self, mut task: LocalTask<S>, state: &mut S) {
         _ = self.guard(task.origin, |cx| task.run.call(cx, state));
+    }
+}
+
+/// For one local task that works through a queue of its own, and takes part in the sharing of time as a lane does.
+#[cfg(feature = "async")]
+impl<S> Context<S> {
+    /// Called by that task, for the time that its lane has.
+    pub(crate) fn begin_slice_of_lane(&self) -> Slice {
+        let length = self.tasks.lane_time.min(self.slice_length() * super::backlog::LONGEST_GRANT);
+        self.begin_own_slice(Slice::new(Worker::Lane(Lane::Local), length))
+    }
+
+    /// Queues it however full the queue is, unless the loop is ending. One that `is_behind` has spent its slice.
+    pub(crate) fn queue_worker(&mut self, is_behind: bool, task: fn(&mut Context<S>, &mut S)) {
+        if !self.is_ending() {
+            self.tasks.ordinary.push_back(LocalTask::new(task));
+            self.tasks.is_behind[Lane::Local as usize] |= is_behind;
+        }
     }
 }

@@ -5,29 +5,29 @@
 
 use std::any::Any;
 use std::cell::RefCell;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use super::inbox::AT_ONCE;
 use super::task::Task;
 use crate::current::{self, LoopId};
 use crate::error::Rejected;
 use crate::event_loop::context::Context;
-use crate::event_loop::handle::LoopHandle;
+use crate::event_loop::handle::{LoopHandle, Shared};
 
 trait Sleeper: Any {
     fn wake(&self);
 }
 
-impl<S> Sleeper for LoopHandle<S> {
+impl<S> Sleeper for Shared<S> {
     fn wake(&self) {
-        if self.0.inbox.has_work() {
-            self.0.inbox.wake_by(AT_ONCE);
+        if self.inbox.has_work() {
+            self.inbox.wake_by(AT_ONCE);
         }
     }
 }
 
 thread_local! {
-    static OWED: RefCell<Vec<(LoopId, Rc<dyn Sleeper>)>> = const { RefCell::new(Vec::new()) };
+    static OWED: RefCell<Vec<(LoopId, Arc<dyn Sleeper>)>> = const { RefCell::new(Vec::new()) };
 }
 
 #[inline]
@@ -38,22 +38,17 @@ pub(crate) fn wake_all() {
 }
 
 impl<S> LoopHandle<S> {
-    /// Has this loop woken at the end of the phase, and returns a handle that can be cloned with no atomic.
+    /// Has this loop woken at the end of the phase, if the thread is running one. Returns its index among the owed.
     #[inline]
-    fn owe_wake(&self) -> Option<Rc<LoopHandle<S>>> {
-        current::is_running_a_loop()
-            .then(|| {
-                OWED.try_with(|owed| {
-                    let mut owed = owed.borrow_mut();
-                    let index =
-                        owed.iter().position(|&(id, _)| id == self.id()).unwrap_or_else(|| {
-                            owed.push((self.id(), Rc::new(self.clone())));
-                            owed.len() - 1
-                        });
-                    (Rc::clone(&owed[index].1) as Rc<dyn Any>).downcast().ok()
-                })
-            })?
-            .ok()?
+    fn owe_wake(&self) -> Option<usize> {
+        let find_or_add = |owed: &RefCell<Vec<(LoopId, Arc<dyn Sleeper>)>>| {
+            let mut owed = owed.borrow_mut();
+            owed.iter().position(|&(id, _)| id == self.id()).unwrap_or_else(|| {
+                owed.push((self.id(), Arc::clone(&self.0) as _));
+                owed.len() - 1
+            })
+        };
+        current::is_running_a_loop().then(|| OWED.try_with(find_or_add).ok())?
     }
 
     /// Like [`post`](Self::post), for one of many.
@@ -74,10 +69,15 @@ impl<S> LoopHandle<S> {
     #[inline]
     #[track_caller]
     pub(crate) fn post_back(self, message: impl FnOnce(&mut Context<S>, &mut S) + Send + 'static) {
-        let Some(home) = self.owe_wake() else { return drop(self.post(message)) };
-        _ = home.0.inbox.post_unannounced(Task::new(move |cx, state| {
+        let Some(index) = self.owe_wake() else { return drop(self.post(message)) };
+        let task = Task::new(move |cx, state| {
             drop(self);
             message(cx, state);
-        }));
+        });
+        // A task that is refused is dropped after the borrow, for its destructor may post too.
+        _ = OWED.with_borrow(|owed| {
+            let home = (&*owed[index].1 as &dyn Any).downcast_ref::<Shared<S>>();
+            home.expect("an id names one loop").inbox.post_unannounced(task)
+        });
     }
 }

@@ -11,6 +11,8 @@ mod connection;
 mod datagrams;
 mod exhaustive;
 mod faults;
+#[cfg(feature = "async")]
+mod futures;
 mod peer;
 mod pipeline;
 mod random;

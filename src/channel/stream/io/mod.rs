@@ -6,6 +6,8 @@
 mod in_order;
 mod layers;
 mod pace;
+#[cfg(feature = "async")]
+pub(crate) mod pull;
 mod read;
 mod relay;
 mod unix;

@@ -212,14 +212,19 @@ impl<S> Reader<'_, S> {
             is_replaced: entry.conn.stream.state.inflow.take_leftover() == Leftover::Replaced,
             max_frame: entry.conn.stream.options.0.max_frame,
             had_message: false,
-            slice: &mut self.slice,
         };
         let stopped = match entry.conn.relays_to() {
             Some(sink) => Ok(self.cx.forward(key, sink, &mut batch)),
             None => {
                 let mut scratch = entry.common.scratch.take().unwrap_or_default();
-                let stopped =
-                    self.handler.deliver(self.cx, self.state, key, &mut batch, &mut scratch);
+                let stopped = self.handler.deliver(
+                    self.cx,
+                    self.state,
+                    key,
+                    &mut batch,
+                    &mut scratch,
+                    &mut self.slice,
+                );
                 self.cx.streams().common.scratch = Some(scratch);
                 stopped
             }
@@ -239,6 +244,7 @@ impl<S> Reader<'_, S> {
         match stopped {
             Ok(stopped) => {
                 entry.keep(buffer, stopped, received + taken)?;
+                self.had_message |= stopped == Stopped::Offered;
                 if stopped == Stopped::OutOfTime {
                     // For its handler, a batch begins with the first message.
                     let hold = if self.had_message { Hold::TurnInBatch } else { Hold::Turn };
@@ -273,13 +279,8 @@ impl<S> Reader<'_, S> {
         if !entry.state().may_decode() || entry.state().inflow.has_undecoded() {
             return Ok(());
         }
-        entry.change().inflow.deliver_end();
-        if end == InputEnd::Unclean {
-            // Without a layer's error it was a reset, which has broken the output and is told by that.
-            return entry.conn.extras().portable.input_error.take().map_or(Ok(()), Err);
-        }
-        if let Some(rest) = &entry.conn.stream.input {
-            return Err(Error::PartialFrame { len: rest.pending().len() }.into());
+        if !entry.deliver_end(end)? {
+            return Ok(());
         }
         match entry.conn.relays_to() {
             Some(sink) => self.cx.end_output(sink),
@@ -290,6 +291,19 @@ impl<S> Reader<'_, S> {
 }
 
 impl<S> Entry<'_, S> {
+    /// For a channel whose messages have all been delivered. Returns whether its input was whole.
+    pub(super) fn deliver_end(&mut self, end: InputEnd) -> io::Result<bool> {
+        self.change().inflow.deliver_end();
+        match (end, &self.conn.stream.input) {
+            // Without a layer's error it was a reset, which has broken the output and is told by that.
+            (InputEnd::Unclean, _) => {
+                self.conn.extras().portable.input_error.take().map_or(Ok(false), Err)
+            }
+            (_, Some(rest)) => Err(Error::PartialFrame { len: rest.pending().len() }.into()),
+            (_, None) => Ok(true),
+        }
+    }
+
     /// Reads once, and appends what that stands for to `buffer`. Returns the number of bytes read.
     #[inline(always)]
     fn receive(&mut self, buffer: &mut Inbound, most: usize) -> usize {
@@ -341,7 +355,12 @@ impl<S> Entry<'_, S> {
     }
 
     #[inline(always)]
-    fn keep(&mut self, buffer: Box<Inbound>, stopped: Stopped, moved: usize) -> io::Result<()> {
+    pub(super) fn keep(
+        &mut self,
+        buffer: Box<Inbound>,
+        stopped: Stopped,
+        moved: usize,
+    ) -> io::Result<()> {
         self.conn.stream.input = self.common.inbound.keep_remainder(buffer);
         if self.has_input() || self.conn.extras.is_some() || self.conn.charge.is_some() {
             self.charge_input(moved);

@@ -93,6 +93,7 @@ impl<S> Context<S> {
             entry.set_hold(Hold::Reroute, true);
             // The partner's bytes are the reply.
             entry.set_hold(Hold::Reply, false);
+            entry.set_hold(Hold::Pull, false);
             entry.change().life.begin(Activity::Relaying);
             entry.change().inflow.deliver_end_again();
         }

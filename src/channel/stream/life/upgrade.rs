@@ -57,6 +57,7 @@ impl<S> Context<S> {
         let Some(mut entry) = self.entry(key).filter(Entry::is_upgrade_due) else { return };
         let Some((pipeline, handler)) = entry.conn.extras().upgrade.take() else { return };
         entry.set_hold(Hold::Upgrade, false);
+        entry.set_hold(Hold::Pull, false);
         entry.change().inflow.put_off_decoding();
         let old_pipeline = std::mem::replace(&mut entry.conn.pipeline, pipeline);
         let old_handler = entry.conn.handler.replace(handler);

@@ -21,6 +21,8 @@ pub(crate) enum Hold {
     Named,
     /// By `pause_for_reply`.
     Reply,
+    /// Its owner pulls messages, and has yet to take what has come.
+    Pull,
     /// By `offload_in_order`.
     Job,
     /// Its window of reserved replies is full.

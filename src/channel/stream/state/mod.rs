@@ -23,14 +23,14 @@ use crate::pipeline::HangUp;
 use crate::sys::Interest;
 
 /// Holds that only user code releases, and so perhaps never.
-const USERS_HOLDS: Holds = Holds::of([Hold::Pause, Hold::Named, Hold::Reply]);
+const USERS_HOLDS: Holds = Holds::of([Hold::Pause, Hold::Named, Hold::Reply, Hold::Pull]);
 
 /// Holds that a drain does not wait for.
 const PLAIN_PAUSES: Holds = Holds::of([Hold::Pause, Hold::Named]);
 
 /// Holds that a drain waits for, whether or not there is input behind them.
 const WORK_IN_HAND: Holds =
-    Holds::of([Hold::Job, Hold::Reply, Hold::Move, Hold::Upgrade, Hold::Reroute]);
+    Holds::of([Hold::Job, Hold::Reply, Hold::Pull, Hold::Move, Hold::Upgrade, Hold::Reroute]);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct State {

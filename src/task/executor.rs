@@ -1,0 +1,356 @@
+//! A loop's futures: which are ready, and when each is polled.
+//!
+//! A future that a socket or a timer wakes is polled at once, in that event's callback. So a request is answered in
+//! the turn that reads it, while its bytes are in the cache, and a quiet client never waits behind busy futures.
+//! All others are polled by one local task, for its lane's time: first those that were woken, and then those that
+//! yielded.
+
+use std::any::Any;
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::io;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{self, Poll, Waker};
+
+use slab::Slab;
+
+use super::home::{Home, Runnable};
+use super::host::Host;
+use crate::event_loop::{Context, Guest, Slice, Worker};
+use crate::sys::loan::Loan;
+
+/// How many polls a run makes beyond the futures that were ready at its start. No time passes in a test loop, and
+/// its turns must still end.
+const EXTRA_POLLS: usize = 1024;
+
+/// Slots that each queue keeps once there are no futures.
+const KEPT_SLOTS: usize = 1024;
+
+thread_local! {
+    static CURRENT: Cell<Option<Rc<Executor>>> = const { Cell::new(None) };
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    Serving,
+    Draining,
+    Ended,
+}
+
+#[derive(Clone, Copy)]
+enum Time {
+    Left(Slice),
+    Spent,
+}
+
+/// Is told whether the poll that it waited for has failed.
+pub(super) type AfterPoll = Box<dyn FnOnce(&mut dyn Host, Option<&io::Error>)>;
+
+pub(super) struct Executor {
+    home: Arc<Home>,
+    host: Loan<dyn Host>,
+    state: Loan<dyn Any>,
+    stage: Cell<Stage>,
+    woken: RefCell<VecDeque<Runnable>>,
+    yielded: RefCell<VecDeque<Runnable>>,
+    is_run_queued: Cell<bool>,
+    time: Cell<Time>,
+    /// Whether the future that is being polled has had the one step that it always gets.
+    has_stepped: Cell<bool>,
+    after_poll: RefCell<Vec<AfterPoll>>,
+    unfinished: Cell<usize>,
+    /// A waker for each future that has ever been pending, by which the loop's end can drop it.
+    pending: RefCell<Slab<Waker>>,
+}
+
+/// Makes an executor the thread's current one while it lives.
+struct Entered(Option<Rc<Executor>>);
+
+impl Drop for Entered {
+    #[inline]
+    fn drop(&mut self) {
+        _ = CURRENT.try_with(|current| current.set(self.0.take()));
+    }
+}
+
+impl Executor {
+    #[inline]
+    pub(super) fn of<S>(cx: &mut Context<S>) -> Rc<Executor> {
+        cx.guest(|cx| Executor {
+            home: Arc::new(Home::new(cx.loop_handle().clone())),
+            host: Loan::new(),
+            state: Loan::new(),
+            stage: Cell::new(match (cx.is_serving(), cx.is_ending()) {
+                (true, _) => Stage::Serving,
+                (_, false) => Stage::Draining,
+                (_, true) => Stage::Ended,
+            }),
+            woken: RefCell::default(),
+            yielded: RefCell::default(),
+            is_run_queued: Cell::new(false),
+            time: Cell::new(Time::Spent),
+            has_stepped: Cell::new(false),
+            after_poll: RefCell::default(),
+            unfinished: Cell::new(0),
+            pending: RefCell::default(),
+        })
+    }
+
+    #[inline]
+    pub(super) fn current() -> Option<Rc<Executor>> {
+        let copy = |current: &Cell<Option<Rc<Executor>>>| {
+            let executor = current.take();
+            current.set(executor.clone());
+            executor
+        };
+        CURRENT.try_with(copy).ok().flatten()
+    }
+
+    #[inline]
+    #[track_caller]
+    pub(super) fn expect_current() -> Rc<Executor> {
+        Executor::current().expect("this works only in a future on a netloop loop")
+    }
+
+    #[inline]
+    pub(super) fn home(&self) -> &Arc<Home> {
+        &self.home
+    }
+
+    #[inline]
+    pub(super) fn stage(&self) -> Stage {
+        self.stage.get()
+    }
+
+    /// Returns `None` if the loop is borrowed already.
+    #[inline]
+    pub(super) fn with_host<R>(&self, call: impl FnOnce(&mut dyn Host) -> R) -> Option<R> {
+        self.host.borrow(|host| call(host)).ok()
+    }
+
+    #[inline]
+    pub(super) fn with_state<R>(&self, call: impl FnOnce(&mut dyn Any) -> R) -> Option<R> {
+        self.state.borrow(|state| call(state)).ok()
+    }
+
+    /// Lends the loop while `work` runs, and then sees that the futures which it has woken are polled.
+    #[inline]
+    pub(super) fn enter<S, R>(
+        self: Rc<Self>,
+        cx: &mut Context<S>,
+        state: &mut S,
+        work: impl FnOnce(&Executor) -> R,
+    ) -> R {
+        let result = self.lend(cx, state, work);
+        self.queue_run(cx, false);
+        result
+    }
+
+    #[inline]
+    fn lend<S, R>(
+        self: &Rc<Self>,
+        cx: &mut Context<S>,
+        state: &mut S,
+        work: impl FnOnce(&Executor) -> R,
+    ) -> R {
+        let _entered =
+            Entered(CURRENT.try_with(|it| it.replace(Some(Rc::clone(self)))).ok().flatten());
+        self.host.lend(cx, || {
+            self.state.lend(state, || {
+                let result = work(self);
+                self.finish_poll(None);
+                result
+            })
+        })
+    }
+
+    /// Polls the futures that `wake` wakes, for one slice.
+    #[inline]
+    pub(super) fn wake_now<S>(
+        self: Rc<Self>,
+        cx: &mut Context<S>,
+        state: &mut S,
+        wake: impl FnOnce(),
+    ) {
+        self.time.set(Time::Left(cx.begin_slice(Worker::Socket)));
+        self.enter(cx, state, |executor| {
+            let first = executor.woken.borrow().len();
+            wake();
+            let count = executor.woken.borrow().len() - first;
+            executor.poll_up_to(count, || executor.woken.borrow_mut().remove(first));
+        });
+    }
+
+    #[inline]
+    pub(super) fn push(&self, runnable: Runnable, has_yielded: bool) {
+        if has_yielded { &self.yielded } else { &self.woken }.borrow_mut().push_back(runnable);
+    }
+
+    #[inline]
+    fn ready(&self) -> usize {
+        self.woken.borrow().len() + self.yielded.borrow().len()
+    }
+
+    #[inline]
+    pub(super) fn queue_run<S>(&self, cx: &mut Context<S>, is_behind: bool) {
+        if self.ready() > 0 && !self.is_run_queued.replace(true) {
+            cx.queue_worker(is_behind, |cx, state| {
+                let executor = Executor::of(cx);
+                executor.is_run_queued.set(false);
+                executor.lend(cx, state, Executor::run);
+                executor.queue_run(cx, matches!(executor.time.get(), Time::Spent));
+            });
+        }
+    }
+
+    fn run(&self) {
+        let is_yielded_owed = Cell::new(!self.yielded.borrow().is_empty());
+        let next_yielded = || {
+            is_yielded_owed.set(false);
+            self.yielded.borrow_mut().pop_front()
+        };
+        self.begin_slice();
+        self.poll_up_to(self.ready() + EXTRA_POLLS, || {
+            self.woken.borrow_mut().pop_front().or_else(next_yielded)
+        });
+        if is_yielded_owed.get() {
+            self.begin_slice();
+            let count = self.yielded.borrow().len();
+            self.poll_up_to(count, next_yielded);
+        }
+        if self.unfinished.get() == 0 {
+            self.woken.borrow_mut().shrink_to(KEPT_SLOTS);
+            self.yielded.borrow_mut().shrink_to(KEPT_SLOTS);
+        }
+    }
+
+    fn begin_slice(&self) {
+        self.time.set(self.with_host(|host| host.begin_slice()).map_or(Time::Spent, Time::Left));
+    }
+
+    /// The first is polled even if the time is spent.
+    #[inline]
+    fn poll_up_to(&self, count: usize, mut next: impl FnMut() -> Option<Runnable>) {
+        for left in (0..count).rev() {
+            let Some(runnable) = next() else { return };
+            self.has_stepped.set(false);
+            runnable.run();
+            self.finish_poll(None);
+            if left > 0
+                && self.ready() > 0
+                && self.with_host(|host| self.must_yield(host)) != Some(false)
+            {
+                return;
+            }
+        }
+    }
+
+    #[inline]
+    fn must_yield(&self, host: &dyn Host) -> bool {
+        let Time::Left(mut slice) = self.time.get() else { return true };
+        let must_yield = host.must_yield(&mut slice);
+        self.time.set(if must_yield { Time::Spent } else { Time::Left(slice) });
+        must_yield
+    }
+
+    /// Called before each read or write, so that a future which always has more to do still shares the loop.
+    #[inline]
+    pub(super) fn poll_step(&self, host: &mut dyn Host, task: &task::Context<'_>) -> Poll<()> {
+        // The future goes on, so what it has dropped so far was not dropped by a failure.
+        self.release_dropped(host, None);
+        if self.has_stepped.replace(true) && self.must_yield(host) {
+            task.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        Poll::Ready(())
+    }
+
+    pub(super) fn after_poll(&self, then: AfterPoll) {
+        self.after_poll.borrow_mut().push(then);
+    }
+
+    #[inline]
+    pub(super) fn finish_poll(&self, failure: Option<&io::Error>) {
+        if !self.after_poll.borrow().is_empty() {
+            self.with_host(|host| self.release_dropped(host, failure));
+        }
+    }
+
+    #[inline]
+    fn release_dropped(&self, host: &mut dyn Host, failure: Option<&io::Error>) {
+        while !self.after_poll.borrow().is_empty() {
+            self.after_poll.take().into_iter().for_each(|then| then(host, failure));
+        }
+    }
+
+    #[inline]
+    pub(super) fn count_spawn(&self) {
+        self.unfinished.set(self.unfinished.get() + 1);
+    }
+
+    pub(super) fn add_pending(&self, waker: Waker) -> usize {
+        self.pending.borrow_mut().insert(waker)
+    }
+
+    /// `slot` is from [`add_pending`](Self::add_pending).
+    #[inline]
+    pub(super) fn count_end(&self, slot: Option<usize>) {
+        self.unfinished.set(self.unfinished.get() - 1);
+        if let Some(slot) = slot {
+            let mut pending = self.pending.borrow_mut();
+            pending.remove(slot);
+            if pending.is_empty() && pending.capacity() > KEPT_SLOTS {
+                *pending = Slab::new();
+            }
+        }
+    }
+
+    fn drop_all(&self) -> usize {
+        let (count, wakers) = (self.unfinished.get(), self.pending.borrow().clone());
+        wakers.into_iter().for_each(|(_, waker)| waker.wake());
+        while self.unfinished.get() > 0 {
+            self.home.hand_over(self);
+            if self.ready() == 0 {
+                // Another thread is in the middle of waking one.
+                std::thread::yield_now();
+            }
+            drop((self.woken.take(), self.yielded.take()));
+        }
+        count
+    }
+}
+
+/// For a call that may be ready at once, so that a future which repeats it still shares the loop.
+pub(super) fn poll_step(task: &task::Context<'_>) -> Poll<()> {
+    Executor::current()
+        .and_then(|it| it.with_host(|host| it.poll_step(host, task)))
+        .unwrap_or(Poll::Ready(()))
+}
+
+impl<S> Guest<S> for Executor {
+    fn drain(self: Rc<Self>, cx: &mut Context<S>, state: &mut S) {
+        if self.stage() == Stage::Serving {
+            self.stage.set(Stage::Draining);
+            self.enter(cx, state, |executor| executor.home.until_drain.wake_all());
+        }
+    }
+
+    fn is_busy(&self) -> bool {
+        self.unfinished.get() > 0
+    }
+
+    fn end(self: Rc<Self>, cx: &mut Context<S>, state: &mut S) -> usize {
+        self.lend(cx, state, |executor| {
+            // Each that has been told of the drain, or whose channel has been cut, gets to see that.
+            executor.home.hand_over(executor);
+            for runnable in executor.woken.take().into_iter().chain(executor.yielded.take()) {
+                executor.begin_slice();
+                executor.has_stepped.set(false);
+                runnable.run();
+            }
+            executor.stage.set(Stage::Ended);
+            executor.drop_all()
+        })
+    }
+}

@@ -1,0 +1,336 @@
+//! What a channel's handler shares with its async streams, and each step that a stream can take.
+//!
+//! The lock is only for `Send`. It is never held across user code.
+
+use std::io;
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, OnceLock};
+use std::task::{self, Poll, ready};
+
+use super::executor::Executor;
+use super::home::Home;
+use super::host::Host;
+use super::waiters::Waiters;
+use crate::channel::pull::{Decode, Pulled, Put};
+use crate::error::{Error, duplicate};
+use crate::pipeline::{HangUp, Layer};
+use crate::sync::{Mutex, Ordering, lock};
+use crate::table::Key;
+use crate::wire::Address;
+
+/// What the handler has been told.
+pub(super) enum News {
+    Sent(u64),
+    HangUp(HangUp),
+    Drain,
+    Failing(io::Error),
+    Closed(io::Result<()>),
+    HandlerGone,
+    /// Something that a waiting future finds out by asking the channel.
+    Other,
+}
+
+#[derive(Default)]
+enum Receiving {
+    #[default]
+    Open,
+    /// The next `recv` says that the loop is draining.
+    DrainUntold,
+    Ended,
+    /// The input was bad. The channel is still open, for a last word.
+    Failed {
+        error: io::Error,
+        has_last_word: bool,
+    },
+}
+
+#[derive(Default)]
+enum Life {
+    #[default]
+    Open,
+    Failing(io::Error),
+    Closed(io::Result<()>),
+    /// The channel has another handler.
+    Upgraded,
+}
+
+#[derive(Default)]
+struct Status {
+    life: Life,
+    receiving: Receiving,
+    /// Whether bytes have been taken past the codec since it last looked.
+    is_codec_passed_by: bool,
+    hang_up: Option<HangUp>,
+    has_ended_output: bool,
+    /// The tags of the latest mark, and of the latest that has reached the kernel.
+    marked: u64,
+    sent: u64,
+}
+
+impl Status {
+    /// Fails unless the channel is open.
+    #[inline]
+    fn check(&self) -> io::Result<()> {
+        match &self.life {
+            Life::Open => Ok(()),
+            Life::Failing(error) | Life::Closed(Err(error)) => Err(duplicate(error)),
+            Life::Closed(Ok(())) | Life::Upgraded => Err(Error::Closed.into()),
+        }
+    }
+}
+
+/// What a channel's handler shares with its [`Stream`]s.
+pub(super) struct Shared {
+    pub(super) home: Arc<Home>,
+    pub(super) key: Key,
+    pub(super) peer: OnceLock<Address>,
+    streams: AtomicUsize,
+    status: Mutex<Status>,
+    pub(super) readers: Waiters,
+    /// Those who wait for anything else.
+    pub(super) others: Waiters,
+}
+
+impl Shared {
+    pub(super) fn new(executor: &Executor, key: Key) -> Arc<Shared> {
+        let (peer, streams, status, readers, others) = Default::default();
+        Arc::new(Shared {
+            home: Arc::clone(executor.home()),
+            key,
+            peer,
+            streams,
+            status,
+            readers,
+            others,
+        })
+    }
+
+    pub(super) fn record(&self, news: News) {
+        let mut status = lock(&self.status);
+        match news {
+            News::Sent(tag) => status.sent = tag,
+            News::HangUp(how) => status.hang_up = Some(how),
+            News::Drain if matches!(status.receiving, Receiving::Open) => {
+                status.receiving = Receiving::DrainUntold
+            }
+            News::Failing(error) => status.life = Life::Failing(error),
+            News::Closed(outcome) => status.life = Life::Closed(outcome),
+            News::HandlerGone if !matches!(status.life, Life::Closed(_)) => {
+                status.life = Life::Upgraded
+            }
+            News::Drain | News::HandlerGone | News::Other => {}
+        }
+    }
+
+    pub(super) fn add_owner(&self) {
+        self.streams.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub(super) fn drop_owner(self: &Arc<Self>) {
+        if self.streams.fetch_sub(1, Ordering::AcqRel) == 1 {
+            self.release_soon();
+        }
+    }
+
+    /// Ends the channel after the poll that is under way, when it is known whether that has failed.
+    pub(super) fn release_soon(self: &Arc<Self>) {
+        let shared = Arc::clone(self);
+        let panic = std::thread::panicking()
+            .then(|| io::Error::from(Error::Panicked("the stream's owner".into())));
+        self.home.soon(move |_, executor| {
+            executor.after_poll(Box::new(move |host, failure| {
+                shared.release(host, failure.or(panic.as_ref()))
+            }));
+        });
+    }
+
+    pub(super) fn wake_all(&self) {
+        self.readers.wake_all();
+        self.others.wake_all();
+    }
+
+    /// Ends the channel for an owner that has done with it, because of `failure` if there is one.
+    pub(super) fn release(&self, host: &mut dyn Host, failure: Option<&io::Error>) {
+        let status = lock(&self.status);
+        let ending = match (&status.life, &status.receiving, failure) {
+            (Life::Open, _, Some(error)) => Some((duplicate(error), false)),
+            (Life::Open, Receiving::Failed { error, has_last_word }, _) => {
+                Some((duplicate(error), *has_last_word))
+            }
+            (Life::Open, ..) => None,
+            _ => return,
+        };
+        drop(status);
+        match ending {
+            Some((error, has_last_word)) => host.fail(self.key, error, has_last_word),
+            None if host.is_relayed(self.key) => {}
+            None => host.close(self.key),
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Unit {
+    Message,
+    Bytes,
+}
+
+impl Shared {
+    #[inline]
+    fn poll_with_host<T>(
+        &self,
+        call: impl FnOnce(&mut dyn Host, &Executor) -> Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        self.home.with_host(call)?
+    }
+
+    /// Is ready once `decode` has taken something, or the input has ended.
+    pub(super) fn poll_receive(
+        &self,
+        task: &task::Context<'_>,
+        unit: Unit,
+        decode: &mut Decode<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.poll_with_host(|host, executor| {
+            ready!(executor.poll_step(host, task));
+            let mut status = lock(&self.status);
+            match &status.receiving {
+                Receiving::Ended => return Poll::Ready(Ok(())),
+                Receiving::Failed { error, .. } => return Poll::Ready(Err(duplicate(error))),
+                Receiving::DrainUntold if unit == Unit::Message => {
+                    status.receiving = Receiving::Open;
+                    return Poll::Ready(Err(Error::Draining.into()));
+                }
+                Receiving::Open | Receiving::DrainUntold => status.check()?,
+            }
+            let is_replaced =
+                std::mem::replace(&mut status.is_codec_passed_by, unit == Unit::Bytes);
+            drop(status);
+            match host.pull(self.key, is_replaced && unit == Unit::Message, decode) {
+                Ok(Pulled::Message) => Poll::Ready(Ok(())),
+                Ok(Pulled::Nothing) => Poll::Pending,
+                Ok(Pulled::End) => {
+                    lock(&self.status).receiving = Receiving::Ended;
+                    Poll::Ready(Ok(()))
+                }
+                Err(error) => {
+                    lock(&self.status).receiving =
+                        Receiving::Failed { error: duplicate(&error), has_last_word: false };
+                    self.readers.wake_all();
+                    Poll::Ready(Err(error))
+                }
+            }
+        })
+    }
+
+    pub(super) fn poll_send(
+        &self,
+        task: &task::Context<'_>,
+        put: &mut Put<'_>,
+    ) -> Poll<io::Result<()>> {
+        self.poll_with_host(|host, executor| {
+            ready!(executor.poll_step(host, task));
+            let status = lock(&self.status);
+            status.check()?;
+            let is_last_word = matches!(status.receiving, Receiving::Failed { .. });
+            drop(status);
+            if !host.put_if_writable(self.key, put)? {
+                return Poll::Pending;
+            }
+            if is_last_word {
+                self.ask_for_clean_end();
+            }
+            Poll::Ready(Ok(()))
+        })
+    }
+
+    fn ask_for_clean_end(&self) {
+        if let Receiving::Failed { has_last_word, .. } = &mut lock(&self.status).receiving {
+            *has_last_word = true;
+        }
+    }
+
+    pub(super) fn poll_sent(&self, tag: u64) -> Poll<io::Result<()>> {
+        let status = lock(&self.status);
+        match status.life {
+            _ if status.sent >= tag => Poll::Ready(Ok(())),
+            Life::Closed(Ok(())) => Poll::Ready(Ok(())),
+            Life::Open if status.hang_up == Some(HangUp::Reset) => {
+                Poll::Ready(Err(io::ErrorKind::ConnectionReset.into()))
+            }
+            _ => status.check().map_or_else(|error| Poll::Ready(Err(error)), |()| Poll::Pending),
+        }
+    }
+
+    /// The I/O traits' flush, which only reports a failure.
+    pub(super) fn check_flush(&self) -> io::Result<()> {
+        let status = lock(&self.status);
+        if matches!(status.life, Life::Closed(Ok(()))) { Ok(()) } else { status.check() }
+    }
+
+    /// Returns the tag of a mark that comes after all that has been written. If the channel takes no mark, the tag is
+    /// never reached, and its close gives the answer.
+    pub(super) fn last_tag(&self, host: &mut dyn Host) -> u64 {
+        let mut status = lock(&self.status);
+        let is_new = !status.has_ended_output;
+        status.marked += u64::from(is_new);
+        let (tag, is_open) = (status.marked, matches!(status.life, Life::Open));
+        drop(status);
+        if is_new && is_open {
+            _ = host.mark(self.key, tag);
+        }
+        tag
+    }
+
+    pub(super) fn poll_shutdown(&self) -> Poll<io::Result<()>> {
+        self.poll_with_host(|host, _| {
+            let tag = self.last_tag(host);
+            let mut status = lock(&self.status);
+            let is_due = !std::mem::replace(&mut status.has_ended_output, true)
+                && matches!(status.life, Life::Open);
+            drop(status);
+            if is_due {
+                host.shutdown_output(self.key);
+            }
+            self.poll_sent(tag)
+        })
+    }
+
+    pub(super) fn add_layer(&self, layer: Box<dyn Layer>) -> io::Result<()> {
+        lock(&self.status).check()?;
+        self.home.with_host(|host, _| host.add_layer(self.key, layer))?
+    }
+
+    pub(super) fn close(&self) -> io::Result<()> {
+        self.ask_for_clean_end();
+        self.home.with_host(|host, _| self.release(host, None))
+    }
+
+    pub(super) fn abort(&self, host: &mut dyn Host) {
+        if !matches!(lock(&self.status).life, Life::Upgraded) {
+            host.abort(self.key);
+        }
+    }
+
+    pub(super) fn poll_closed(&self) -> Poll<io::Result<()>> {
+        match &lock(&self.status).life {
+            Life::Open | Life::Failing(_) => Poll::Pending,
+            Life::Closed(outcome) => Poll::Ready(outcome.as_ref().copied().map_err(duplicate)),
+            Life::Upgraded => Poll::Ready(Err(Error::Closed.into())),
+        }
+    }
+
+    pub(super) fn poll_hang_up(&self) -> Poll<HangUp> {
+        let status = lock(&self.status);
+        let has_closed = !matches!(status.life, Life::Open);
+        status.hang_up.or(has_closed.then_some(HangUp::Reset)).map_or(Poll::Pending, Poll::Ready)
+    }
+
+    pub(super) async fn established(&self) -> io::Result<()> {
+        let attempt = |host: &mut dyn Host, _: &Executor| {
+            lock(&self.status).check()?;
+            if host.is_established(self.key) { Poll::Ready(Ok(())) } else { Poll::Pending }
+        };
+        self.others.until(|_| self.poll_with_host(attempt)).await
+    }
+}

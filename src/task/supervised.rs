@@ -1,0 +1,89 @@
+//! What the executor wraps each future in: it counts the future, and keeps its panics to itself.
+//!
+//! `async-task` aborts the process if a future's destructor panics, or that of a result which nobody takes.
+
+use std::pin::Pin;
+use std::task::{self, Poll};
+
+use super::executor::Executor;
+use super::host::Origin;
+use crate::error::Error;
+use crate::unwind;
+
+pin_project_lite::pin_project! {
+    pub(super) struct Supervised<F> {
+        #[pin]
+        future: Option<F>,
+        origin: Origin,
+        slot: Option<usize>,
+    }
+
+    impl<F> PinnedDrop for Supervised<F> {
+        fn drop(this: Pin<&mut Self>) {
+            let mut this = this.project();
+            if this.future.is_some() && let Err(panic) = unwind::catch(|| this.future.set(None)) {
+                report_panic(this.origin, panic);
+            }
+            Executor::current().inspect(|executor| executor.count_end(*this.slot));
+        }
+    }
+}
+
+pub(super) struct Outcome<T>(Option<Result<T, Box<Error>>>);
+
+impl<T> Outcome<T> {
+    pub(super) fn into_result(mut self) -> Result<T, Error> {
+        self.0.take().map_or(Err(Error::Cancelled), |result| result.map_err(|panic| *panic))
+    }
+}
+
+impl<T> Drop for Outcome<T> {
+    #[inline]
+    fn drop(&mut self) {
+        if std::mem::needs_drop::<T>() {
+            unwind::catch_and_log("the destructor of a future's result", || self.0 = None);
+        }
+    }
+}
+
+#[cold]
+pub(super) fn report_panic(origin: Origin, panic: Error) {
+    if let Some(executor) = Executor::current() {
+        executor.finish_poll(Some(&panic.clone().into()));
+        executor.with_host(|host| host.report_panic(origin, panic));
+    }
+}
+
+impl<F> Supervised<F> {
+    #[inline]
+    pub(super) fn new(future: F, origin: Origin) -> Self {
+        Supervised { future: Some(future), origin, slot: None }
+    }
+}
+
+impl<F: Future> Future for Supervised<F> {
+    type Output = Outcome<F::Output>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<Self::Output> {
+        let mut this = self.project();
+        let polled = unwind::catch(|| {
+            this.future.as_mut().as_pin_mut().map_or(Poll::Pending, |it| it.poll(task))
+        });
+        match polled {
+            Ok(Poll::Ready(value)) => Poll::Ready(Outcome(Some(Ok(value)))),
+            Ok(Poll::Pending) => {
+                this.slot.get_or_insert_with(|| {
+                    Executor::expect_current().add_pending(task.waker().clone())
+                });
+                Poll::Pending
+            }
+            Err(panic) => {
+                // First, so that the streams which it still holds are reset too.
+                unwind::catch_and_log("a destructor", || this.future.set(None));
+                report_panic(this.origin, panic.clone());
+                Poll::Ready(Outcome(Some(Err(Box::new(panic)))))
+            }
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! The rules on endings, for async streams.
+
+use std::future::pending;
+use std::io::{self, ErrorKind, Write};
+use std::net::TcpListener;
+
+use netloop::codec::{Lines, Raw};
+use netloop::task::{self, Stream};
+use netloop::{ChannelOptions, Error, EventLoop, HangUp, Server, TestLoop};
+
+use crate::common::{address_of, connect, group_of, ms, read_to_reset, resolve};
+use crate::{Log, echo_lines, serve, serve_with};
+
+#[test]
+fn dropping_a_stream_sends_what_is_queued_and_closes_even_if_its_future_goes_on() {
+    let mut test = TestLoop::new(());
+    let id = serve(&mut test, Raw, |stream| async move {
+        stream.recv().await?;
+        stream.send(b"all of it").await?;
+        drop(stream);
+        pending().await
+    });
+    test.set_window(id, 3);
+    test.feed(id, b"go");
+    assert_eq!((0..3).flat_map(|_| test.output(id)).collect::<Vec<u8>>(), b"all of it");
+    assert!(test.has_output_ended(id) && !test.was_reset(id));
+}
+
+#[test]
+fn an_error_resets_the_stream_and_its_upstream_after_what_was_queued() {
+    let mut test = TestLoop::new(());
+    let id = serve(&mut test, Raw, |stream| async move {
+        let upstream = Stream::connect("backend:1", Raw).await?;
+        while let Some(part) = stream.recv().await? {
+            upstream.send(&part).await?;
+            stream.send(b"ok").await?;
+            assert_eq!(part, b"a part");
+            Err::<(), _>(io::Error::other("no more"))?;
+        }
+        Ok(())
+    });
+    let (upstream, _) = test.accept().unwrap();
+    test.feed(id, b"a part");
+    assert_eq!((test.output(id), test.output(upstream)), (b"ok".to_vec(), b"a part".to_vec()));
+    assert!(test.was_reset(id) && test.was_reset(upstream));
+}
+
+#[test]
+fn an_error_leaves_a_stream_that_others_share_alone() {
+    let mut test = TestLoop::new(());
+    let shared =
+        test.with(|cx, _| cx.spawn(Stream::connect("backend:1", Raw))).wait().unwrap().unwrap();
+    let ((upstream, _), clone) = (test.accept().unwrap(), shared.clone());
+    let id = serve(&mut test, Raw, |own| async move {
+        own.send(b"x").await?;
+        clone.send(b"x").await.and(Err(io::Error::other("bad")))
+    });
+    assert!(test.was_reset(id) && !test.has_output_ended(upstream));
+}
+
+#[test]
+fn a_panic_resets_the_stream_even_if_a_clone_lives_on() {
+    let group = group_of(1);
+    let run = |stream: Stream| async move {
+        let keeps_a_clone = stream.recv().await?.unwrap() == b"y";
+        if keeps_a_clone {
+            let clone = stream.clone();
+            task::spawn(async move { clone.hang_up().await });
+        }
+        stream.send(b"a part").await?;
+        panic!("boom");
+    };
+    let listener =
+        resolve(Server::new(&group).bind("127.0.0.1:0", move |_| task::serve(Raw, run))).unwrap();
+    for request in [b"y", b"n"] {
+        let mut client = connect(address_of(&listener));
+        client.write_all(request).unwrap();
+        // The BSDs may drop input at a reset.
+        assert!(b"a part".starts_with(&read_to_reset(client)));
+    }
+    assert_eq!(group[0].snapshot().panics, 2);
+}
+
+#[test]
+fn bad_input_ends_in_a_reset_unless_there_is_a_last_word() {
+    for (input, cause) in [
+        (&b"far too long\n"[..], Error::FrameTooLong { limit: 4 }),
+        (b"cut", Error::PartialFrame { len: 3 }),
+    ] {
+        for has_last_word in [false, true] {
+            let (mut test, cause) = (TestLoop::new(()), cause.clone());
+            let id = serve(&mut test, Lines::max(4), move |stream| async move {
+                for _ in 0..2 {
+                    assert_eq!(Error::of(&stream.recv().await.unwrap_err()), Some(&cause));
+                    task::sleep(ms(1)).await;
+                }
+                if has_last_word { stream.send(b"bad").await } else { Ok(()) }
+            });
+            test.feed(id, input);
+            test.end_input(id);
+            test.advance(ms(2));
+            assert_eq!(test.output(id), if has_last_word { &b"bad\n"[..] } else { b"" });
+            assert_eq!((test.has_output_ended(id), test.was_reset(id)), (true, !has_last_word));
+            assert_eq!(test.with(|cx, _| cx.loop_handle().snapshot().failures.bad_input), 1);
+        }
+    }
+}
+
+#[test]
+fn a_reset_is_heard_at_once_and_comes_after_the_input_as_an_error() {
+    let (mut test, log) = (TestLoop::new(()), Log::default());
+    let events = log.clone();
+    let id = serve(&mut test, Lines::default(), |stream| async move {
+        assert_eq!(stream.hang_up().await, HangUp::Reset);
+        events.add(format!("{:?}", stream.send(b"x").await.unwrap_err().kind()));
+        loop {
+            let line = stream
+                .recv()
+                .await
+                .inspect_err(|error| events.add(format!("{:?}", error.kind())))?;
+            events.add(line.expect("a reset is no end").escape_ascii());
+            task::sleep(ms(1)).await;
+        }
+    });
+    test.feed(id, b"one\ntwo\nthr");
+    test.reset(id);
+    test.advance(ms(5));
+    assert_eq!(log.take(), ["ConnectionReset", "one", "two", "ConnectionReset"]);
+}
+
+#[test]
+fn a_reset_wakes_a_sender_that_waits() {
+    let (mut test, log) = (TestLoop::new(()), Log::default());
+    let events = log.clone();
+    let id = serve(&mut test, Raw, |stream| async move {
+        stream.recv().await?;
+        stream.send(&[0; 100_000]).await?;
+        let (sent, flushed) = futures_util::future::join(stream.send(b"x"), stream.flush()).await;
+        events.add(sent.is_err() && flushed.is_err());
+        Ok(())
+    });
+    test.set_window(id, 1);
+    test.feed(id, b"go");
+    test.feed(id, b"unread");
+    test.reset(id);
+    assert_eq!(log.take(), ["true"]);
+}
+
+#[test]
+fn replies_still_go_after_the_peers_half_close() {
+    let mut test = TestLoop::new(());
+    let id = serve(&mut test, Lines::default(), |stream| async move {
+        assert_eq!((stream.recv().await?, stream.recv().await?), (None, None));
+        task::sleep(ms(1)).await;
+        stream.send(b"late").await
+    });
+    test.end_input(id);
+    test.advance(ms(1));
+    assert_eq!(test.output(id), b"late\n");
+    assert!(test.has_output_ended(id) && !test.was_reset(id));
+}
+
+#[test]
+fn input_still_comes_after_our_half_close_and_close_tells_the_outcome() {
+    let mut test = TestLoop::new(());
+    let outcome = test.with(|cx, _| {
+        cx.spawn(async {
+            let stream = Stream::connect("backend:1", Lines::default()).await?;
+            stream.shutdown_output().await?;
+            stream.flush().await?;
+            assert!(stream.send(b"x").await.is_err());
+            task::sleep(ms(1)).await;
+            let all = (stream.recv().await?, stream.recv().await?);
+            stream.close().await.map(|()| all)
+        })
+    });
+    let (id, _) = test.accept().unwrap();
+    assert!(test.has_output_ended(id));
+    test.feed(id, b"reply\n");
+    test.end_input(id);
+    test.advance(ms(1));
+    assert_eq!(outcome.wait().unwrap().unwrap(), (Some(b"reply".to_vec()), None));
+}
+
+#[test]
+fn a_channels_timeout_fails_its_stream() {
+    let mut test = TestLoop::new(());
+    let id = serve_with(
+        &mut test,
+        &ChannelOptions::new().idle_timeout(ms(100)),
+        Lines::default(),
+        echo_lines,
+    );
+    test.advance(ms(200));
+    assert!(test.was_reset(id));
+    let handle = test.with(|cx, _| cx.loop_handle().clone());
+    let report = handle.shutdown_now();
+    test.run();
+    assert_eq!(resolve(report).unwrap().futures_cut, 0);
+}
+
+#[test]
+fn a_connect_fails_with_its_cause_and_one_that_is_given_up_leaves_nothing() {
+    let closed = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let mut event_loop = EventLoop::new(()).unwrap();
+    let refused = event_loop.block_on(Stream::connect(closed, Raw)).unwrap().unwrap_err();
+    assert_eq!(refused.kind(), ErrorKind::ConnectionRefused, "{refused}");
+    let malformed = event_loop.block_on(Stream::connect("no port", Raw)).unwrap().unwrap_err();
+    assert!(malformed.to_string().contains("no port"), "{malformed}");
+    let gave_up = event_loop
+        .block_on(async move { task::timeout(ms(0), Stream::connect(closed, Raw)).await });
+    assert_eq!(gave_up.unwrap().unwrap_err().kind(), ErrorKind::TimedOut);
+    crate::common::poll_turns(&mut event_loop, 2);
+    assert_eq!(event_loop.loop_handle().snapshot().channels, 0);
+}
