@@ -93,7 +93,7 @@ impl Http {
         let list = |name| {
             named(name).flat_map(|value| value.split(|&byte| byte == b',')).map(<[u8]>::trim_ascii)
         };
-        if let Some(last) = list("transfer-encoding").last() {
+        if let Some(last) = list("transfer-encoding").next_back() {
             // Unless `chunked` comes last, nobody can tell where the body ends.
             let is_chunked = last.eq_ignore_ascii_case(b"chunked");
             return Err(if is_chunked { Status("411 Length Required") } else { BAD_REQUEST });

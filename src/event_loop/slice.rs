@@ -67,6 +67,15 @@ impl Slice {
         (self.looked_at, self.ends) = (now, Time(now.0.saturating_add(self.length_ns)));
     }
 
+    /// Counts a step, unless it is time to ask the loop whether the slice is spent.
+    #[inline]
+    #[cfg(feature = "async")]
+    pub(crate) fn pass_step(&mut self) -> bool {
+        let passes = self.steps_to_look > 1;
+        self.steps_to_look -= u32::from(passes);
+        passes
+    }
+
     /// Returns how many steps may run before it is next asked whether it is spent.
     #[inline]
     pub(super) fn take_stride(&mut self) -> usize {

@@ -24,7 +24,11 @@ use crate::sys::loan::Loan;
 /// its turns must still end.
 const EXTRA_POLLS: usize = 1024;
 
-/// Slots that each queue keeps once there are no futures.
+/// The steps that each poll gets whatever the time. A request, its reply and the wait for the next then cost no
+/// reading of the clock.
+const FREE_STEPS: u8 = 3;
+
+/// Slots that each queue keeps when it is empty.
 const KEPT_SLOTS: usize = 1024;
 
 thread_local! {
@@ -38,7 +42,6 @@ pub(super) enum Stage {
     Ended,
 }
 
-#[derive(Clone, Copy)]
 enum Time {
     Left(Slice),
     Spent,
@@ -55,11 +58,11 @@ pub(super) struct Executor {
     woken: RefCell<VecDeque<Runnable>>,
     yielded: RefCell<VecDeque<Runnable>>,
     is_run_queued: Cell<bool>,
-    time: Cell<Time>,
-    /// Whether the future that is being polled has had the one step that it always gets.
-    has_stepped: Cell<bool>,
+    time: RefCell<Time>,
+    free_steps: Cell<u8>,
     after_poll: RefCell<Vec<AfterPoll>>,
-    unfinished: Cell<usize>,
+    /// How many futures the loop's end has dropped.
+    cut: Cell<usize>,
     /// A waker for each future that has ever been pending, by which the loop's end can drop it.
     pending: RefCell<Slab<Waker>>,
 }
@@ -89,10 +92,10 @@ impl Executor {
             woken: RefCell::default(),
             yielded: RefCell::default(),
             is_run_queued: Cell::new(false),
-            time: Cell::new(Time::Spent),
-            has_stepped: Cell::new(false),
+            time: RefCell::new(Time::Spent),
+            free_steps: Cell::new(0),
             after_poll: RefCell::default(),
-            unfinished: Cell::new(0),
+            cut: Cell::new(0),
             pending: RefCell::default(),
         })
     }
@@ -107,7 +110,7 @@ impl Executor {
         CURRENT.try_with(copy).ok().flatten()
     }
 
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub(super) fn expect_current() -> Rc<Executor> {
         Executor::current().expect("this works only in a future on a netloop loop")
@@ -173,7 +176,7 @@ impl Executor {
         state: &mut S,
         wake: impl FnOnce(),
     ) {
-        self.time.set(Time::Left(cx.begin_slice(Worker::Socket)));
+        self.time.replace(Time::Left(cx.begin_slice(Worker::Socket)));
         self.enter(cx, state, |executor| {
             let first = executor.woken.borrow().len();
             wake();
@@ -199,7 +202,8 @@ impl Executor {
                 let executor = Executor::of(cx);
                 executor.is_run_queued.set(false);
                 executor.lend(cx, state, Executor::run);
-                executor.queue_run(cx, matches!(executor.time.get(), Time::Spent));
+                let is_behind = matches!(*executor.time.borrow(), Time::Spent);
+                executor.queue_run(cx, is_behind);
             });
         }
     }
@@ -219,14 +223,15 @@ impl Executor {
             let count = self.yielded.borrow().len();
             self.poll_up_to(count, next_yielded);
         }
-        if self.unfinished.get() == 0 {
+        if self.ready() == 0 {
             self.woken.borrow_mut().shrink_to(KEPT_SLOTS);
             self.yielded.borrow_mut().shrink_to(KEPT_SLOTS);
         }
     }
 
     fn begin_slice(&self) {
-        self.time.set(self.with_host(|host| host.begin_slice()).map_or(Time::Spent, Time::Left));
+        self.time
+            .replace(self.with_host(|host| host.begin_slice()).map_or(Time::Spent, Time::Left));
     }
 
     /// The first is polled even if the time is spent.
@@ -234,11 +239,11 @@ impl Executor {
     fn poll_up_to(&self, count: usize, mut next: impl FnMut() -> Option<Runnable>) {
         for left in (0..count).rev() {
             let Some(runnable) = next() else { return };
-            self.has_stepped.set(false);
+            self.free_steps.set(FREE_STEPS);
             runnable.run();
             self.finish_poll(None);
             if left > 0
-                && self.ready() > 0
+                && !self.pass_step()
                 && self.with_host(|host| self.must_yield(host)) != Some(false)
             {
                 return;
@@ -247,19 +252,34 @@ impl Executor {
     }
 
     #[inline]
+    fn pass_step(&self) -> bool {
+        match &mut *self.time.borrow_mut() {
+            Time::Left(slice) => slice.pass_step(),
+            Time::Spent => false,
+        }
+    }
+
     fn must_yield(&self, host: &dyn Host) -> bool {
-        let Time::Left(mut slice) = self.time.get() else { return true };
-        let must_yield = host.must_yield(&mut slice);
-        self.time.set(if must_yield { Time::Spent } else { Time::Left(slice) });
-        must_yield
+        let time = &mut *self.time.borrow_mut();
+        if let Time::Left(slice) = time
+            && !host.must_yield(slice)
+        {
+            return false;
+        }
+        *time = Time::Spent;
+        true
     }
 
     /// Called before each read or write, so that a future which always has more to do still shares the loop.
     #[inline]
     pub(super) fn poll_step(&self, host: &mut dyn Host, task: &task::Context<'_>) -> Poll<()> {
         // The future goes on, so what it has dropped so far was not dropped by a failure.
-        self.release_dropped(host, None);
-        if self.has_stepped.replace(true) && self.must_yield(host) {
+        if !self.after_poll.borrow().is_empty() {
+            self.release_dropped(host, None);
+        }
+        if let Some(left) = self.free_steps.get().checked_sub(1) {
+            self.free_steps.set(left);
+        } else if !self.pass_step() && self.must_yield(host) {
             task.waker().wake_by_ref();
             return Poll::Pending;
         }
@@ -270,23 +290,18 @@ impl Executor {
         self.after_poll.borrow_mut().push(then);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish_poll(&self, failure: Option<&io::Error>) {
         if !self.after_poll.borrow().is_empty() {
             self.with_host(|host| self.release_dropped(host, failure));
         }
     }
 
-    #[inline]
+    #[cold]
     fn release_dropped(&self, host: &mut dyn Host, failure: Option<&io::Error>) {
         while !self.after_poll.borrow().is_empty() {
             self.after_poll.take().into_iter().for_each(|then| then(host, failure));
         }
-    }
-
-    #[inline]
-    pub(super) fn count_spawn(&self) {
-        self.unfinished.set(self.unfinished.get() + 1);
     }
 
     pub(super) fn add_pending(&self, waker: Waker) -> usize {
@@ -295,8 +310,8 @@ impl Executor {
 
     /// `slot` is from [`add_pending`](Self::add_pending).
     #[inline]
-    pub(super) fn count_end(&self, slot: Option<usize>) {
-        self.unfinished.set(self.unfinished.get() - 1);
+    pub(super) fn count_end(&self, slot: Option<usize>, is_unfinished: bool) {
+        self.cut.set(self.cut.get() + usize::from(is_unfinished && self.stage() == Stage::Ended));
         if let Some(slot) = slot {
             let mut pending = self.pending.borrow_mut();
             pending.remove(slot);
@@ -307,9 +322,9 @@ impl Executor {
     }
 
     fn drop_all(&self) -> usize {
-        let (count, wakers) = (self.unfinished.get(), self.pending.borrow().clone());
+        let wakers = self.pending.borrow().clone();
         wakers.into_iter().for_each(|(_, waker)| waker.wake());
-        while self.unfinished.get() > 0 {
+        while self.ready() > 0 || !self.pending.borrow().is_empty() {
             self.home.hand_over(self);
             if self.ready() == 0 {
                 // Another thread is in the middle of waking one.
@@ -317,7 +332,7 @@ impl Executor {
             }
             drop((self.woken.take(), self.yielded.take()));
         }
-        count
+        self.cut.get()
     }
 }
 
@@ -337,7 +352,7 @@ impl<S> Guest<S> for Executor {
     }
 
     fn is_busy(&self) -> bool {
-        self.unfinished.get() > 0
+        self.ready() > 0 || !self.pending.borrow().is_empty()
     }
 
     fn end(self: Rc<Self>, cx: &mut Context<S>, state: &mut S) -> usize {
@@ -346,7 +361,7 @@ impl<S> Guest<S> for Executor {
             executor.home.hand_over(executor);
             for runnable in executor.woken.take().into_iter().chain(executor.yielded.take()) {
                 executor.begin_slice();
-                executor.has_stepped.set(false);
+                executor.free_steps.set(FREE_STEPS);
                 runnable.run();
             }
             executor.stage.set(Stage::Ended);

@@ -36,7 +36,7 @@ impl Executor {
         let builder = async_task::Builder::new().metadata(Arc::clone(self.home()));
         let (runnable, task) =
             builder.spawn_local(|_| Supervised::new(future, origin), WithInfo(schedule));
-        self.count_spawn();
+
         self.push(runnable, false);
         JoinHandle { task: Some(task.fallible()) }
     }

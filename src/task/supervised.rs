@@ -20,11 +20,9 @@ pin_project_lite::pin_project! {
 
     impl<F> PinnedDrop for Supervised<F> {
         fn drop(this: Pin<&mut Self>) {
-            let mut this = this.project();
-            if this.future.is_some() && let Err(panic) = unwind::catch(|| this.future.set(None)) {
-                report_panic(this.origin, panic);
+            if this.future.is_some() || this.slot.is_some() {
+                this.end();
             }
-            Executor::current().inspect(|executor| executor.count_end(*this.slot));
         }
     }
 }
@@ -59,6 +57,16 @@ impl<F> Supervised<F> {
     pub(super) fn new(future: F, origin: Origin) -> Self {
         Supervised { future: Some(future), origin, slot: None }
     }
+
+    #[inline(never)]
+    fn end(self: Pin<&mut Self>) {
+        let mut this = self.project();
+        let is_unfinished = this.future.is_some();
+        if let Err(panic) = unwind::catch(|| this.future.set(None)) {
+            report_panic(this.origin, panic);
+        }
+        Executor::current().inspect(|executor| executor.count_end(*this.slot, is_unfinished));
+    }
 }
 
 impl<F: Future> Future for Supervised<F> {
@@ -68,7 +76,12 @@ impl<F: Future> Future for Supervised<F> {
     fn poll(self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
         let polled = unwind::catch(|| {
-            this.future.as_mut().as_pin_mut().map_or(Poll::Pending, |it| it.poll(task))
+            let polled =
+                this.future.as_mut().as_pin_mut().map_or(Poll::Pending, |it| it.poll(task));
+            if polled.is_ready() {
+                this.future.set(None);
+            }
+            polled
         });
         match polled {
             Ok(Poll::Ready(value)) => Poll::Ready(Outcome(Some(Ok(value)))),

@@ -67,9 +67,13 @@ impl Waiters {
 
     pub(super) fn wake_all(&self) {
         let mut seats = lock(&self.0);
-        let mut wakers = seats.iter_mut().filter_map(|(_, waker)| waker.take());
-        let (first, others) = (wakers.next(), wakers.collect::<Vec<_>>());
+        if seats.len() <= 1 {
+            let only = seats.iter_mut().next().and_then(|(_, waker)| waker.take());
+            drop(seats);
+            return only.into_iter().for_each(Waker::wake);
+        }
+        let wakers: Vec<_> = seats.iter_mut().filter_map(|(_, waker)| waker.take()).collect();
         drop(seats);
-        first.into_iter().chain(others).for_each(Waker::wake);
+        wakers.into_iter().for_each(Waker::wake);
     }
 }

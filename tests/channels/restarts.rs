@@ -16,7 +16,8 @@ fn callers(address: SocketAddr) -> Vec<TcpStream> {
 
 #[test]
 fn lent_sockets_keep_their_backlogs_whatever_shape_takes_them_over() {
-    let shapes: [(usize, fn(Server) -> Server); 4] =
+    type Shape = fn(Server) -> Server;
+    let shapes: [(usize, Shape); 4] =
         [(4, Server::per_loop), (3, Server::per_loop), (5, Server::per_loop), (2, |server| server)];
     for (threads, shape) in shapes {
         let (old, new) = (group_of(4), group_of(threads));

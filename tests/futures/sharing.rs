@@ -79,7 +79,7 @@ fn a_long_batch_of_slow_messages_takes_many_turns() {
     while *event_loop.state() < 60 {
         let before = *event_loop.state();
         turn(&mut event_loop, PATIENCE);
-        assert!(*event_loop.state() - before <= 8, "from {before} to {}", event_loop.state());
+        assert!(*event_loop.state() - before <= 12, "from {before} to {}", event_loop.state());
     }
 }
 

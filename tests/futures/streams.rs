@@ -276,7 +276,7 @@ fn many_megabytes_pass_both_ways_at_once_by_the_io_traits() {
         assert_eq!(reader.peer_address().socket_addr(), Some(address));
         let (mut writer, mut echoed) = (reader.clone(), Vec::new());
         let write = async { writer.write_all(&sent).await.and(writer.shutdown_output().await) };
-        let (written, read) = join(write, reader.read_to_end(&mut echoed)).await;
+        let (written, read) = join(write, futures_util::io::copy(&mut reader, &mut echoed)).await;
         written.and(read).unwrap();
         reader.close().await.unwrap();
         echoed == sent

@@ -138,7 +138,8 @@ fn every_clone_of_a_promise_hears_the_result_however_it_listens() {
 
 #[test]
 fn clones_share_an_error_a_cancellation_and_a_dropped_resolver() {
-    let outcomes: [fn(&netloop::Promise<()>, netloop::Resolver<()>); 3] = [
+    type Outcome = fn(&netloop::Promise<()>, netloop::Resolver<()>);
+    let outcomes: [Outcome; 3] = [
         |_, resolver| resolver.resolve(Err(std::io::Error::from_raw_os_error(libc::EIO))),
         |promise, resolver| assert!(promise.clone().cancel() && resolver.is_cancelled()),
         |_, resolver| drop(resolver),

@@ -129,6 +129,27 @@ fn warm_reserved_replies_with_writes_between_them_allocate_only_in_the_loops_que
     assert!(count <= 2000 / 31 + 1, "{count}");
 }
 
+#[cfg(feature = "async")]
+#[test]
+fn a_warm_async_receive_with_a_timeout_and_its_reply_allocate_nothing() {
+    use netloop::task::{self, Stream};
+
+    async fn reply(stream: Stream<Lines>) -> io::Result<()> {
+        while let Some(line) =
+            task::timeout(PATIENCE, stream.recv_with(|line| <[u8; 3]>::try_from(line).unwrap()))
+                .await??
+        {
+            stream.send(&line).await?;
+        }
+        Ok(())
+    }
+    let mut event_loop = unsliced_loop(());
+    let client = nonblocking_client(listen(&event_loop, ChannelOptions::new(), || {
+        task::serve(Lines::default(), reply)
+    }));
+    assert_eq!(allocations_once_warm(|| echo(&mut event_loop, &client, b"one\ntwo\n")), 0);
+}
+
 #[test]
 fn a_warm_frame_that_comes_in_pieces_allocates_nothing() {
     let mut event_loop = unsliced_loop(());

@@ -276,7 +276,7 @@ fn a_burst_of_datagrams_costs_one_receive() {
             packet: Packet,
         ) -> std::io::Result<()> {
             self.0 += 1;
-            if self.0 % 50 == 0 { socket.send_to(b"", packet.from) } else { Ok(()) }
+            if self.0.is_multiple_of(50) { socket.send_to(b"", packet.from) } else { Ok(()) }
         }
     }
 
@@ -293,4 +293,26 @@ fn a_burst_of_datagrams_costs_one_receive() {
     let burst = || _ = client.send(&[0; 50 * 1200]).and(client.recv(&mut [])).unwrap();
     burst();
     assert_eq!(count(&calls_for(&rig, || (0..10).for_each(|_| burst())), "recvmmsg"), 10);
+}
+
+#[cfg(feature = "async")]
+#[test]
+fn a_future_that_waits_between_a_request_and_its_reply_costs_one_receive_and_one_send() {
+    use netloop::task::{self, Stream};
+
+    async fn reply(stream: Stream) -> std::io::Result<()> {
+        while let Some(request) = stream.recv().await? {
+            task::spawn(task::yield_now()).await?;
+            stream.send(&request).await?;
+            stream.send(&request).await?;
+        }
+        Ok(())
+    }
+    let rig = Rig::new();
+    let listener =
+        Server::new(&rig.group).bind("127.0.0.1:0", |_| task::serve(netloop::codec::Raw, reply));
+    let mut client = connect(address_of(&resolve(listener).unwrap()));
+    exchange(&mut client, 2);
+    let calls = calls_for(&rig, || (0..REQUESTS).for_each(|_| exchange(&mut client, 2)));
+    assert_eq!(without_waits(calls), ["recvfrom", "sendto"].repeat(REQUESTS));
 }

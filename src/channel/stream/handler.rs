@@ -265,6 +265,11 @@ impl AnyPipeline {
     }
 
     #[inline]
+    pub(super) fn has_stages(&self) -> bool {
+        self.calls.event.is_some()
+    }
+
+    #[inline]
     pub(super) fn encode<M: ?Sized + 'static>(&self) -> io::Result<Encode<M>> {
         let upgraded = || invalid("the channel has been upgraded to another message type");
         self.calls.encode.downcast_ref().copied().ok_or_else(upgraded)
@@ -354,6 +359,7 @@ impl<'a> Batch<'a> {
 
 impl<S> Context<S> {
     /// Holds the channel until its owner has pulled what has come.
+    #[inline]
     fn offer_input(&mut self, key: Key, batch: &Batch<'_>) -> Stopped {
         let Some(mut entry) = self.entry(key) else { return Stopped::Held };
         if batch.is_replaced {
@@ -431,7 +437,7 @@ impl<S: 'static, H: Handler<S>> AnyHandler<S> for H {
         cx.streams().common.has_more_input = true;
         loop {
             let mut input = batch.show(scratch);
-            let Some(message) = cx.run_decoder::<H::Codec, _>(key, |pipeline, output| {
+            let Some(message) = cx.run_decoder(key, H::Codec::HAS_STAGES, |pipeline, output| {
                 typed::<H::Codec>(pipeline).inbound(&mut input, output)
             }) else {
                 return Ok(Stopped::Held);
@@ -503,9 +509,8 @@ impl<S: 'static, H: Handler<S>> AnyHandler<S> for H {
 
     fn close(&mut self, cx: &mut Context<S>, state: &mut S, key: Key, reason: CloseReason) {
         // Apart, so that a stage's panic cannot cost the handler its `on_close`.
-        if let Some(calls) =
-            cx.entry(key).map(|entry| entry.conn.pipeline.calls).filter(|it| it.event.is_some())
-        {
+        let staged = cx.entry(key).map(|entry| &entry.conn.pipeline).filter(|it| it.has_stages());
+        if let Some(calls) = staged.map(|pipeline| pipeline.calls) {
             _ = cx.guard((calls.name)(), |cx| {
                 cx.entry(key)
                     .into_iter()

@@ -97,6 +97,8 @@ struct Common<S: 'static> {
     balancer: Balancer,
     /// The channel whose input is being answered.
     replying: Option<Key>,
+    /// The channel whose owner is being offered a read buffer, which is not yet trimmed or charged.
+    offering: Option<Key>,
     /// Whether there are bytes behind the message that is being answered.
     has_more_input: bool,
     /// Caught where the loop was out of reach, with their culprits. The turn's end reports them.
@@ -212,6 +214,7 @@ impl<S> Streams<S> {
             balancer: Balancer::new(),
             notices: VecDeque::new(),
             replying: None,
+            offering: None,
             has_more_input: false,
             panics: Vec::new(),
             outbound: Spares::within(memory),

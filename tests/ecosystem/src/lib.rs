@@ -5,6 +5,7 @@
 mod libcurl;
 mod outer_pollers;
 mod quic;
+mod web;
 
 use std::time::Duration;
 

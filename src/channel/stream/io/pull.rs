@@ -86,17 +86,21 @@ impl<S> Context<S> {
         }
     }
 
+    #[inline(always)]
     fn decode_one(
         &mut self,
         key: Key,
+        has_stages: bool,
         batch: &mut Batch<'_>,
         decode: &mut Decode<'_>,
     ) -> io::Result<()> {
         let mut scratch = self.streams().common.scratch.take().unwrap_or_default();
         loop {
             let mut input = batch.show(&mut scratch);
-            batch.had_message =
-                self.run_stages(key, |pipeline, output| decode(pipeline, &mut input, output))?;
+            let decoded = self.run_decoder(key, has_stages, |pipeline, output| {
+                decode(pipeline, &mut input, output)
+            });
+            batch.had_message = decoded.transpose()?.unwrap_or(false);
             let goes_on = batch.advance(&input) || input.has_skipped();
             if batch.had_message || !goes_on {
                 break;
@@ -112,7 +116,8 @@ impl<S> Context<S> {
         is_replaced: bool,
         decode: &mut Decode<'_>,
     ) -> io::Result<Pulled> {
-        let stream = &mut self.entry(key).ok_or(Error::Closed)?.conn.stream;
+        let conn = self.entry(key).ok_or(Error::Closed)?.conn;
+        let (stream, has_stages) = (&mut conn.stream, conn.pipeline.has_stages());
         let (buffer, stage) = (stream.input.take(), stream.state.inflow.stage());
         let leftover = stream.state.inflow.take_leftover();
         let bytes = buffer.as_ref().map_or(&[][..], |it| it.pending());
@@ -123,8 +128,11 @@ impl<S> Context<S> {
             max_frame: stream.options.0.max_frame,
             had_message: false,
         };
-        unwind::catch(|| self.decode_one(key, &mut batch, decode))
-            .unwrap_or_else(|panic| Err(self.report_panic(&"a codec", panic)))?;
+        unwind::catch(
+            #[inline(always)]
+            || self.decode_one(key, has_stages, &mut batch, decode),
+        )
+        .unwrap_or_else(|panic| Err(self.report_panic(&"a codec", panic)))?;
 
         let (had_message, taken, has_rest) =
             (batch.had_message, bytes.len() - batch.bytes.len(), !batch.bytes.is_empty());
@@ -134,7 +142,14 @@ impl<S> Context<S> {
         let goes_on = had_message && (has_rest || has_fds || stage != InputStage::Open);
         if let Some(mut buffer) = buffer {
             buffer.consume(taken);
-            entry.keep(buffer, if goes_on { Stopped::Held } else { Stopped::NeedsMore }, taken)?;
+            match entry.common.offering == Some(key) {
+                true => entry.put_back(buffer),
+                false => entry.keep(
+                    buffer,
+                    if goes_on { Stopped::Held } else { Stopped::NeedsMore },
+                    taken,
+                )?,
+            }
         }
         if had_message {
             entry.note_activity();
@@ -143,8 +158,9 @@ impl<S> Context<S> {
             entry.note_delivered();
         }
         if goes_on {
+            entry.conn.stream.state.inflow.put_off_decoding();
             entry.set_hold(Hold::Pull, true);
-        } else if leftover != Leftover::Incomplete {
+        } else if has_stages && leftover != Leftover::Incomplete {
             self.pass_event(key, Event::ReadComplete)?;
         }
         match (stage, self.entry(key)) {

@@ -229,6 +229,9 @@ impl<S> Reader<'_, S> {
                 stopped
             }
         };
+        if let Ok(Stopped::Offered) = stopped {
+            return self.offer(buffer, received);
+        }
         let had_message = batch.had_message;
         self.had_message |= had_message;
         let taken = buffer.pending().len() - batch.bytes.len();
@@ -244,7 +247,7 @@ impl<S> Reader<'_, S> {
         match stopped {
             Ok(stopped) => {
                 entry.keep(buffer, stopped, received + taken)?;
-                self.had_message |= stopped == Stopped::Offered;
+
                 if stopped == Stopped::OutOfTime {
                     // For its handler, a batch begins with the first message.
                     let hold = if self.had_message { Hold::TurnInBatch } else { Hold::Turn };
@@ -258,6 +261,24 @@ impl<S> Reader<'_, S> {
                 Err(error)
             }
         }
+    }
+
+    /// Tells an owner that pulls. It usually takes all at once, and then nothing need be copied or charged.
+    #[inline(never)]
+    fn offer(&mut self, buffer: Box<Inbound>, received: usize) -> io::Result<()> {
+        let (key, offered, mut entry) = (self.key, buffer.pending().len(), self.entry());
+        entry.put_back(buffer);
+        entry.conn.stream.state.inflow.put_off_decoding();
+        entry.common.offering = Some(key);
+        let told = self.handler.event(self.cx, self.state, key, Event::ReadComplete);
+        let mut entry = self.entry();
+        entry.common.offering = None;
+        let left = entry.conn.stream.input.take();
+        let taken = offered.saturating_sub(left.as_ref().map_or(0, |it| it.pending().len()));
+        entry.conn.stream.input = left.and_then(|left| entry.common.inbound.keep_remainder(left));
+        let stopped =
+            if entry.state().inflow.has_undecoded() { Stopped::Held } else { Stopped::NeedsMore };
+        told.and(entry.account_for_input(stopped, received + taken))
     }
 
     #[inline]
@@ -362,6 +383,20 @@ impl<S> Entry<'_, S> {
         moved: usize,
     ) -> io::Result<()> {
         self.conn.stream.input = self.common.inbound.keep_remainder(buffer);
+        self.account_for_input(stopped, moved)
+    }
+
+    /// Makes `buffer` the channel's input as it is, unless it is empty.
+    #[inline]
+    pub(super) fn put_back(&mut self, buffer: Box<Inbound>) {
+        match buffer.pending() {
+            [] => self.common.inbound.recycle(buffer),
+            _ => self.conn.stream.input = Some(buffer),
+        }
+    }
+
+    #[inline(always)]
+    fn account_for_input(&mut self, stopped: Stopped, moved: usize) -> io::Result<()> {
         if self.has_input() || self.conn.extras.is_some() || self.conn.charge.is_some() {
             self.charge_input(moved);
         }

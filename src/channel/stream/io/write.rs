@@ -9,7 +9,7 @@ use crate::channel::stream::state::{Call, Deadline, Hold, Origin, OutputStage};
 use crate::channel::stream::window::Window;
 use crate::error::{Error, describe, duplicate};
 use crate::event_loop::Context;
-use crate::pipeline::{CloseReason, Event, Layers, Pipeline};
+use crate::pipeline::{CloseReason, Event, Layers};
 use crate::sys::AnyBox;
 use crate::table::Key;
 use crate::unwind;
@@ -93,14 +93,15 @@ impl<S> Context<S> {
     }
 
     /// Like `run_stages` for one step of decoding; or returns `None` if the channel may not decode.
-    #[inline]
-    pub(crate) fn run_decoder<P: Pipeline, R>(
+    #[inline(always)]
+    pub(crate) fn run_decoder<R>(
         &mut self,
         key: Key,
+        has_stages: bool,
         run: impl FnOnce(&mut AnyBox, &mut Output<'_>) -> io::Result<R>,
     ) -> Option<io::Result<R>> {
         let entry = self.entry(key).filter(|entry| entry.state().may_decode())?;
-        if P::HAS_STAGES {
+        if has_stages {
             return Some(self.run_stages(key, run));
         }
         // A bare codec cannot answer, so there is nothing to account for.
