@@ -31,10 +31,12 @@
 //! | Use UDP | [`DatagramHandler`] |
 //! | Watch any other descriptor | [`Context::watch`] |
 //! | Block without blocking a loop | [`Context::offload`], [`Channel::offload_in_order`] |
+//! | Write `async` code, or use hyper | `task`, with the `async` feature |
 //! | Test without sockets | [`TestLoop`] |
 //!
 //! Each loop has a state of your type `S`, which every callback is given and which need not be
-//! `Send`. The `rustls` feature adds `Tls`. The manual is in the package's `docs` folder.
+//! `Send`. The `rustls` feature adds `Tls`; `tokio` and `hyper` add those crates' traits to `task`.
+//! The manual is in the package's `docs` folder.
 
 #![deny(missing_docs, unsafe_code)]
 
@@ -65,7 +67,7 @@ pub use bootstrap::{
 pub use bytes::Bytes;
 pub use channel::{
     Channel, ChannelHandle, ChannelId, ChannelOptions, DatagramHandler, DatagramId,
-    DatagramOptions, DatagramPeer, DatagramSocket, Handler, Packet, RateLimit, Reply,
+    DatagramOptions, DatagramPeer, DatagramSocket, Handler, Out, Packet, RateLimit, Reply,
 };
 pub use error::{Error, Rejected};
 pub use event_loop::{
@@ -97,6 +99,7 @@ pub use wire::{Address, Output, TestDatagram};
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/guide.md")]
+#[doc = include_str!("../docs/recipes.md")]
 #[doc = include_str!("../docs/architecture.md")]
 #[doc = include_str!("../docs/guarantees.md")]
 #[doc = include_str!("../docs/platforms.md")]

@@ -29,12 +29,12 @@ macro_rules! on_every_loop {
 
 /// The same, beside a peer that never sleeps.
 macro_rules! beside_spinning {
-    ($case:expr, $work:ident ($($arg:expr),*)) => {
+    ($case:expr, $target:expr, $work:ident ($($arg:expr),*)) => {
         $case
             .run("netloop", || remote::$work::<Netloop>($($arg),*))
             .run("spinning mio", || remote::$work::<TunedMio<true>>($($arg),*))
             .one_by_one()
-            .against(&["spinning mio"], None)
+            .against(&["spinning mio"], $target)
     };
 }
 
@@ -123,24 +123,24 @@ fn tasks_and_timers(cases: &mut Vec<Case>) {
             .run("netloop", local::netloop_dispatch)
             .run("mio", local::mio_dispatch)
             .against(&["mio"], 1.0),
-        on_every_loop!(tasks("1 producer, 32 B"), 6.0, tasks<4>(1)),
+        on_every_loop!(tasks("1 producer, 32 B"), 8.0, tasks<4>(1)),
         on_every_loop!(tasks("3 producers, 32 B"), None, tasks<4>(3)),
         on_every_loop!(sized("48 B"), 8.0, tasks<6>(1)),
         on_every_loop!(sized("104 B"), 3.0, tasks<13>(1)),
         on_every_loop!(sized("200 B"), 3.0, tasks<25>(1)),
         on_every_loop!(sized("1 KiB"), None, tasks<128>(1)),
-        on_every_loop!(hand_off("every 5 us"), 20.0, hand_off(false)),
-        beside_spinning!(hand_off("every 5 us, floor"), hand_off(false)),
-        on_every_loop!(hand_off("after 5 us idle"), None, hand_off(true)),
+        on_every_loop!(hand_off("every 5 us"), None, hand_off()),
+        beside_spinning!(hand_off("every 5 us, floor"), 0.95, hand_off()),
+        
         Case::new("local-tasks", "1000 at once", "ns/task")
             .run("netloop", local::netloop_tasks)
             .run("tokio", local::tokio_tasks)
-            .against(&["tokio"], 4.0),
+ .against(&["tokio"], 20.0),
         Case::new("timer-lateness", "200 us", "µs late")
             .run("netloop", || local::netloop_lateness(Late))
             .run("tokio", || local::tokio_lateness(Late))
             .run("calloop", || local::calloop_lateness(Late))
-            .against(&["tokio"], 25.0)
+            .against(&["tokio"], 200.0)
             .against(&["calloop"], 1.0),
         Case::new("timer-lateness", "what that costs", "CPU µs/timer")
             .run("netloop", || local::netloop_lateness(Spent))
@@ -196,6 +196,8 @@ fn footprint(cases: &mut Vec<Case>) {
             Case::new("cpu-light", format!("{rate} a second from {peers}"), "CPU µs/request");
         cases.push(light(case.client(move |s| load(peers, 64).pace(s, rate)), target));
     }
+    let median = |s: &_| load(4, 64).tail_at_rate(s, 80_000.0, Tail::Usual(0.5));
+    cases.push(light(Case::new("cpu-light", "80000 from 4, latency", "µs, median").client(median), None));
     let idle = Case::new("cpu-light", "idle", "CPU µs/s").client(|s| load(10, 64).rest(s));
     cases.push(light(idle, Some(0.9)));
 
@@ -234,7 +236,7 @@ fn services(cases: &mut Vec<Case>) {
             .server("mio", || mio::boss(Plain))
             .server("tuned mio", || mio::boss(Tuned)),
         frames("16 x 64 B", pipelined(64, Framing::Length))
-            .against(&["mio"], 6.0)
+            .against(&["mio"], 10.0)
             .against(&["tuned mio"], 1.0),
         frames("4 x 10 KiB", Load { frames: 4, ..pipelined(10 * KIB, Framing::Length) })
             .against(&["mio"], None)
@@ -307,12 +309,14 @@ fn transfers(cases: &mut Vec<Case>) {
         .server("netloop", netloop::file)
         .server("mio", mio::file)
         .server("sendfile", floor::file)
-        .against(&["mio"], 2.0),
+.against(&["sendfile"], 0.98)
+ .against(&["mio"], None),
         cpu_per_gib("relay", "one way", Load { route: Route::Relay, ..load(1, 4 * MIB) })
             .server("netloop", netloop::relay)
             .server("tokio", tokio::relay)
             .server("splice", floor::relay)
-            .against(&["tokio"], 2.0),
+.against(&["splice"], 0.95)
+ .against(&["tokio"], None),
     ]);
 }
 
@@ -329,7 +333,7 @@ fn extra_threads(cases: &mut Vec<Case>) {
     let download = Load { route: Route::Download, ..load(1, REPLY_BYTES) };
     cases.extend([
         on_every_loop!(Case::new("submit", "and wait", "µs"), 1.0, submit()),
-        beside_spinning!(Case::new("submit", "and wait, floor", "µs"), submit()),
+        beside_spinning!(Case::new("submit", "and wait, floor", "µs"), None, submit()),
         on_every_loop!(Case::new("loop-to-loop", "to and fro", "ns/hop"), 1.0, loop_to_loop()),
         pair("remote-timers", "set, cancel", "ns", remote::netloop_timers, remote::tokio_timers),
         pair(

@@ -39,6 +39,7 @@ use crate::wire::Address;
 /// channel.write(&b"hello"[..])?;
 /// # io::Result::Ok(())
 /// ```
+#[must_use]
 pub struct Client<S: 'static = ()> {
     workers: Workers<S>,
     options: ChannelOptions,
@@ -51,7 +52,6 @@ impl<S> Client<S> {
     }
 
     /// Sets the options of the channels.
-    #[must_use]
     pub fn options(mut self, options: ChannelOptions) -> Self {
         self.options = options;
         self

@@ -28,9 +28,9 @@ use self::stream::Streams;
 #[cfg(feature = "async")]
 pub(crate) use self::stream::pull;
 pub use self::stream::{
-    Channel, ChannelHandle, ChannelId, ChannelOptions, Handler, RateLimit, Reply,
+    Channel, ChannelHandle, ChannelId, ChannelOptions, Handler, Out, RateLimit, Reply,
 };
-pub(crate) use self::stream::{Movable, Movables, Out, Permit, Permits, StandIn};
+pub(crate) use self::stream::{Movable, Movables, Permit, Permits, StandIn};
 use crate::event_loop::Context;
 use crate::pipeline::CloseReason;
 use crate::sys::Selector;

@@ -19,6 +19,7 @@ use super::supervised::{Supervised, report_panic};
 use super::waiters::Waiters;
 use crate::error::Error;
 use crate::event_loop::{Context, EventLoop, LoopHandle, OffloadId};
+use crate::group::GroupHandle;
 use crate::promise::{Cancellable, Promise};
 use crate::sync::Ordering;
 use crate::unwind;
@@ -110,7 +111,7 @@ impl<S> LoopHandle<S> {
     /// use std::{rc::Rc, time::Duration};
     ///
     /// let group = netloop::EventLoopGroup::new()?;
-    /// let answer = group.next().spawn(|| async {
+    /// let answer = group.spawn(|| async {
     ///     let local = Rc::new(42);
     ///     netloop::task::sleep(Duration::from_millis(1)).await;
     ///     *local
@@ -147,6 +148,17 @@ impl<S> LoopHandle<S> {
             executor.queue_run(cx, false);
         });
         promise.unless_refused(queued)
+    }
+}
+
+impl<S> GroupHandle<S> {
+    /// [`LoopHandle::spawn`] on the next loop.
+    #[track_caller]
+    pub fn spawn<F>(&self, make: impl FnOnce() -> F + Send + 'static) -> Promise<F::Output>
+    where
+        F: Future<Output: Send> + 'static,
+    {
+        self.next().spawn(make)
     }
 }
 

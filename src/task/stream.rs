@@ -159,7 +159,7 @@ impl<C> Stream<C> {
 
     /// Waits until the peer has left, even if input is still to be received. A channel that has closed for any other
     /// reason counts as reset. Race slow work against this, to drop it when nobody waits for its result.
-    pub async fn hang_up(&self) -> HangUp {
+    pub async fn hung_up(&self) -> HangUp {
         self.shared.others.until(|_| self.shared.poll_hang_up()).await
     }
 

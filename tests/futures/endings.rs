@@ -65,7 +65,7 @@ fn a_panic_resets_the_stream_even_if_a_clone_lives_on() {
         let keeps_a_clone = stream.recv().await?.unwrap() == b"y";
         if keeps_a_clone {
             let clone = stream.clone();
-            task::spawn(async move { clone.hang_up().await });
+            task::spawn(async move { clone.hung_up().await });
         }
         stream.send(b"a part").await?;
         panic!("boom");
@@ -111,7 +111,7 @@ fn a_reset_is_heard_at_once_and_comes_after_the_input_as_an_error() {
     let (mut test, log) = (TestLoop::new(()), Log::default());
     let events = log.clone();
     let id = serve(&mut test, Lines::default(), |stream| async move {
-        assert_eq!(stream.hang_up().await, HangUp::Reset);
+        assert_eq!(stream.hung_up().await, HangUp::Reset);
         events.add(format!("{:?}", stream.send(b"x").await.unwrap_err().kind()));
         loop {
             let line = stream

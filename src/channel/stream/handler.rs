@@ -12,8 +12,8 @@ use crate::sys::AnyBox;
 use crate::table::Key;
 use crate::wire::Output;
 
-/// The outbound message of the handler `H`.
-pub(crate) type Out<H, S> = <<H as Handler<S>>::Codec as Pipeline>::Out;
+/// The type of message that the handler `H` writes.
+pub type Out<H, S = ()> = <<H as Handler<S>>::Codec as Pipeline>::Out;
 
 /// What a stream channel does, on a loop whose state is `S`.
 ///

@@ -31,9 +31,8 @@ use std::time::Duration;
 
 pub use self::calls::{Channel, ChannelId};
 use self::flush::Replies;
-pub use self::handler::Handler;
-pub(crate) use self::handler::Out;
 use self::handler::{AnyHandler, AnyPipeline, Parts};
+pub use self::handler::{Handler, Out};
 use self::holds::{Job, UserHolds};
 #[cfg(feature = "async")]
 pub(crate) use self::io::pull;
