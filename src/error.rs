@@ -59,7 +59,8 @@ pub enum Error {
         /// The budget, in bytes.
         limit: usize,
     },
-    /// The process ran out of descriptors, and a newcomer was given this silent channel's.
+    /// The process ran out of descriptors, and this silent channel was closed to free one for a new
+    /// connection.
     Displaced,
     /// A graceful shutdown has begun. A future that waits for input is told so once, and may go on.
     Draining,
@@ -227,7 +228,7 @@ pub(crate) fn invalid(cause: impl fmt::Display) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, cause.to_string())
 }
 
-/// A second error that says the same, for a failure that two parties must hear of.
+/// A second error that says the same, for a failure that must be reported in two places.
 pub(crate) fn duplicate(error: &io::Error) -> io::Error {
     if let Some(Described { operation, subject, source }) = description(error) {
         let (operation, subject, source) = (operation.clone(), subject.clone(), duplicate(source));

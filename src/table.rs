@@ -13,7 +13,7 @@ pub(crate) struct Key {
     generation: u32,
 }
 
-/// Slots are counted in descriptors, so two bits of a token are free to name the table.
+/// There are no more slots than descriptors, so two bits of a token are free to name the table.
 const TAG_SHIFT: u32 = 30;
 
 impl Key {
@@ -98,7 +98,8 @@ impl<T> Table<T> {
         Some(self.slots.remove(slot).1)
     }
 
-    /// Puts it in any slot, so that every entry is removed by one path, which then copies none.
+    /// Moves a straggler into any free slot, so that `remove` has a single path, which need not copy
+    /// the value.
     #[cold]
     fn recall_straggler(&mut self, key: Key) -> Option<usize> {
         self.stragglers.remove(&key).map(|value| self.slots.insert((key.generation, value)))

@@ -20,7 +20,7 @@ pub struct Credentials {
     pub uid: u32,
     /// The effective group.
     pub gid: u32,
-    /// The process. Only Linux tells.
+    /// The process. Only Linux reports it.
     pub pid: Option<u32>,
 }
 
@@ -44,15 +44,15 @@ pub(crate) fn peer_credentials(socket: &Socket) -> io::Result<Credentials> {
 pub(crate) fn send_with_fd(socket: &Socket, data: &[u8], fd: BorrowedFd<'_>) -> io::Result<usize> {
     let fds = [fd.as_raw_fd()];
     let flags = MsgFlags::from_bits_retain(libc::MSG_NOSIGNAL);
-    // So little is queued whole or not at all, whatever the error.
+    // Where `ENOBUFS` can hide a partial send, send one byte: that is queued whole or not at all.
     let parts = [IoSlice::new(if cfg!(lossy_enobufs) { &data[..data.len().min(1)] } else { data })];
     let sent = retry_interrupted(|| {
         let control = [ControlMessage::ScmRights(&fds)];
         Ok(sendmsg::<()>(socket.as_raw_fd(), &parts, &control, flags, None)?)
     });
     sent.map_err(|error| match error.raw_os_error() {
-        // macOS's word for a socket that polls as writable, and has no room for the descriptor. And
-        // Linux's for too many that peers have yet to take.
+        // macOS gives `EMSGSIZE` for a socket that polls as writable and has no room for the descriptor.
+        // Linux gives `ETOOMANYREFS` when peers have too many descriptors still to receive.
         Some(libc::EMSGSIZE | libc::ETOOMANYREFS) => io::Error::from_raw_os_error(libc::ENOBUFS),
         _ => socket::explain_failed_send(error, &parts),
     })

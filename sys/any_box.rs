@@ -26,7 +26,7 @@ impl AnyBox {
         self.value
     }
 
-    /// Functions at one address return the same, and comparing those takes half as long.
+    /// Compares the functions' addresses first: equal addresses mean equal ids, and that takes half as long.
     #[inline(always)]
     fn is<T: Any>(&self) -> bool {
         std::ptr::fn_addr_eq(self.type_id, id_of::<T> as fn() -> TypeId)

@@ -78,7 +78,7 @@ impl Slot {
         let mut header = control::header_for(&mut self.bytes);
         header.msg_namelen = self.from.size_of();
         header.msg_name = (&raw mut self.from).cast();
-        // A Unix socket's peer could put descriptors in it.
+        // No control buffer for a Unix socket: its peer could pass descriptors through it.
         if is_ip {
             self.control.lend_to(&mut header);
         }
@@ -243,7 +243,7 @@ pub(crate) fn refuses_segmentation(error: &io::Error) -> bool {
 /// Throws away up to a batch of what `IP_RECVERR` or timestamping has queued. Until that queue is
 /// empty the socket is reported as having an error.
 pub(crate) fn discard_queued_errors(socket: &Socket) {
-    // Other families ignore the flag, and would give up a datagram.
+    // Other families ignore the flag, and would lose a datagram to this call.
     #[cfg(target_os = "linux")]
     if socket.local_addr().is_ok_and(|address| address.as_socket().is_some()) {
         _ = (0..64).all(|_| socket.recv_with_flags(&mut [], libc::MSG_ERRQUEUE).is_ok());

@@ -60,7 +60,8 @@ pub(super) fn decode((kind, data): ((c_int, c_int), &[u8])) -> Option<IpAddr> {
         _ => return None,
     };
     let plain = ip.to_canonical();
-    // Linux names the interface instead, or refuses the reply's source. The BSDs would send it.
+    // A broadcast address cannot be a reply's source. Linux reports the interface's address instead,
+    // or refuses the reply; the BSDs would send it.
     let is_broadcast = matches!(plain, IpAddr::V4(ip) if ip.is_broadcast() || cfg!(kqueue) && is_subnet_broadcast(ip));
     (!plain.is_multicast() && !is_broadcast).then_some(ip)
 }
@@ -72,7 +73,7 @@ fn is_subnet_broadcast(ip: Ipv4Addr) -> bool {
     thread_local! {
         static KNOWN: RefCell<Option<(Instant, Vec<Ipv4Addr>)>> = const { RefCell::new(None) };
     }
-    // The smallest subnet that has one has four addresses.
+    // The smallest subnet with a broadcast address has four addresses.
     ip.to_bits() & 3 == 3
         && KNOWN.with_borrow_mut(|known| {
             known.take_if(|(read_at, _)| read_at.elapsed() >= SUBNETS_LIFETIME);

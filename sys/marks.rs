@@ -27,7 +27,7 @@ pub enum Ecn {
 #[cfg(ipv4_marks)]
 const RECEIVED_TOS: c_int = if cfg!(target_os = "linux") { libc::IP_TOS } else { libc::IP_RECVTOS };
 
-/// Has the kernel report each datagram's mark, as far as it can. An IPv6 socket may hear IPv4 too.
+/// Has the kernel report each datagram's mark, as far as it can. An IPv6 socket may receive IPv4 too.
 pub(crate) fn report_ecn(socket: &Socket, is_v6: bool) {
     #[cfg(ipv4_marks)]
     {
@@ -59,7 +59,8 @@ pub(crate) struct Class {
 }
 
 impl Class {
-    /// The mark, with the service that the socket has been given, which a class for one datagram replaces.
+    /// Combines the mark with the socket's DSCP bits, since a per-datagram class replaces the
+    /// socket's whole class.
     pub(crate) fn of(socket: &Socket, ecn: Ecn, is_v4: bool) -> Class {
         let option =
             if is_v4 { (IPPROTO_IP, libc::IP_TOS) } else { (IPPROTO_IPV6, libc::IPV6_TCLASS) };

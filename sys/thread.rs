@@ -4,7 +4,8 @@ use std::io;
 use std::sync::OnceLock;
 use std::sync::atomic::{Ordering, compiler_fence, fence};
 
-/// A full fence, for the place just after an atomic read-modify-write. On x86 that was one already.
+/// A full fence, for the place just after an atomic read-modify-write. On x86 that operation is a
+/// full fence already.
 #[inline]
 pub(crate) fn fence_after_update() {
     match cfg!(any(target_arch = "x86", target_arch = "x86_64")) {

@@ -1,4 +1,4 @@
-//! Accepting on one loop, and resting when that cannot go on.
+//! Accepting on one loop, and backing off when accepts fail or the workers have no room.
 
 use std::io;
 
@@ -17,7 +17,7 @@ use crate::sys::socket::{self, AcceptError, SockAddr, Socket};
 use crate::sys::{Interest, Trigger};
 use crate::wire::Address;
 
-/// The pause after a failed accept starts at the first, and doubles up to the second.
+/// The pause after a failed accept starts at `SHORTEST_REST`, and doubles up to `LONGEST_REST`.
 const SHORTEST_REST: Duration = Duration::from_millis(10);
 const LONGEST_REST: Duration = Duration::from_secs(1);
 
@@ -46,8 +46,8 @@ struct State {
 
 pub(super) enum Role<B: 'static> {
     Primary,
-    /// It accepts only while that loop, which has the same socket, is stuck. Otherwise a connection
-    /// just has it look again a little later, so it costs a few turns a second at most.
+    /// It accepts only while that loop, which has the same socket, is stuck. Otherwise a new connection only
+    /// makes it check again a little later, so a standby costs a few turns a second at most.
     StandbyFor(LoopHandle<B>),
 }
 
@@ -185,7 +185,8 @@ impl<B> Acceptor<B> {
         loop {
             if !self.destination.has_room() {
                 self.rest(cx, SHORTEST_REST);
-                // A worker that made room just now found nobody to tell.
+                // A worker may have made room before the stall was flagged, and so sent no nudge:
+                // check again.
                 if self.destination.has_room() {
                     self.shared.end_stall();
                 }
@@ -224,9 +225,9 @@ impl<B> Acceptor<B> {
         (socket, peer): (Socket, SockAddr),
     ) {
         let (peer, permit) = (Address::from_raw(&peer), self.permits.issue());
-        // The filter and the chooser are user code, and must not cost the listener its life.
+        // The filter and the chooser are user code, and a panic in them must not close the listener.
         if !cx.guard("accept_if", |_| self.destination.allows(&peer)).unwrap_or(false) {
-            // A reset leaves the kernel nothing to remember.
+            // Close with a reset, so that the kernel keeps no TIME_WAIT state.
             _ = socket.set_linger(Some(Duration::ZERO));
             return cx.loop_handle().metrics().refused.add(1);
         }
@@ -237,7 +238,8 @@ impl<B> Acceptor<B> {
         }
     }
 
-    /// Accepts all who wait at a socket that is about to close for a detach, which would reset them.
+    /// Accepts the whole backlog of a socket that a detach is about to close. Closing would reset
+    /// those clients.
     fn empty_backlog_if_due(self: &Arc<Self>, cx: &mut Context<B>) {
         let is_due = |it: &Arc<ListeningSocket>| it.must_be_emptied.swap(false, Ordering::SeqCst);
         let Some(listener) = self.socket.upgrade().filter(is_due) else { return };

@@ -1,4 +1,4 @@
-//! Opening the sockets for an address: one for each thing that a name stands for, or one of those for each loop.
+//! Opening listening sockets: one for each address that a name resolves to, or one for each address and loop.
 
 use std::io;
 
@@ -61,7 +61,7 @@ impl Binding<'_> {
                 Err(error) if socket::is_not_of_this_host(&error) => {
                     skipped = Some(describe(address, error))
                 }
-                // Serving only some would hide that a second server has the others.
+                // Fail: binding only some addresses would hide that a second server holds the others.
                 Err(error) => return Err(describe(address, error)),
             }
         }

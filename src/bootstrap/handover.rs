@@ -53,7 +53,7 @@ pub(super) trait Destination: Send + Sync {
     /// Moves what waits for stuck loops to working ones.
     fn rescue(self: Arc<Self>) -> Handed;
 
-    /// Has a silent channel closed, if a loop has one, and then ends the listener's stall.
+    /// Asks the loops to close one silent channel. If one does, ends the listener's stall.
     fn free_a_descriptor(&self);
 }
 
@@ -145,7 +145,7 @@ where
         }
     }
 
-    /// Also returns how many are left. If none is, the next connection asks the loop afresh.
+    /// Also returns how many are left. If none is, the next connection sends the loop a new message.
     fn pop(&self, index: usize) -> Option<(Accepted, usize)> {
         let mut lane = lock(&self.lanes[index]);
         let (next, left) = (lane.waiting.pop_front(), lane.waiting.len());

@@ -31,7 +31,7 @@ pub fn inherited_fds() -> io::Result<Vec<OwnedFd>> {
         return Ok(fds);
     }
     let cause = format!("LISTEN_FDS is {count}, but {} descriptors were inherited", fds.len());
-    // The variable reaches grandchildren too, and only `LISTEN_PID` would tell them so.
+    // Grandchildren inherit `LISTEN_FDS` too. Without `LISTEN_PID` it may not be meant for us, so only warn.
     if fds.is_empty() && pid.is_none() {
         log::warn!("{cause}");
         return Ok(fds);
@@ -50,7 +50,7 @@ fn number(name: &str) -> io::Result<Option<u32>> {
     }
 }
 
-/// Has the process that `command` starts find `fds` in its [`inherited_fds`]. With
+/// Passes `fds` to the process that `command` starts, which gets them from [`inherited_fds`]. With
 /// [`Listener::lend`](crate::Listener::lend), that restarts a server and loses no connection:
 ///
 /// ```no_run

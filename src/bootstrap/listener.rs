@@ -14,7 +14,7 @@ use crate::wire::{Address, Family, SocketFile};
 
 /// One loop's accepting, as other threads see it.
 pub(super) trait Accepting: Send + Sync {
-    /// Has it look at the [`ListenerState`] again.
+    /// Makes the acceptor read the [`ListenerState`] again.
     fn nudge(self: Arc<Self>);
 }
 
@@ -112,7 +112,7 @@ impl ListenerState {
     }
 }
 
-/// One of a listener's sockets. The last to close announces it.
+/// One of a listener's sockets. The last one to close resolves `all_closed`.
 pub(super) struct ListeningSocket {
     pub(super) socket: Socket,
     pub(super) family: Family,
@@ -198,8 +198,9 @@ impl Listener {
     }
 
     /// Returns duplicates of all its sockets, and goes on accepting. Whoever is given them, by
-    /// [`pass_fds`](crate::pass_fds) or [`Server::register_all`](super::Server::register_all), shares the
-    /// backlogs, so this listener can then close and no client notices. A Unix socket's file now stays.
+    /// [`pass_fds`](crate::pass_fds) or [`Server::register_all`](super::Server::register_all), shares
+    /// the backlogs, so this listener can then close and no client notices. A Unix socket's file is
+    /// then no longer removed on close.
     ///
     /// # Errors
     ///
@@ -210,8 +211,8 @@ impl Listener {
 
     /// Stops listening, and gives the socket back with its backlog, for another process to take over.
     ///
-    /// Of several sockets, as under [`per_loop`](super::Server::per_loop), that is the first. The clients that
-    /// wait at the others are accepted here before those close. To hand all over, use [`lend`](Self::lend).
+    /// If there are several sockets, as under [`per_loop`](super::Server::per_loop), it returns the first.
+    /// The others' backlogs are accepted here before they close. To hand all over, use [`lend`](Self::lend).
     ///
     /// # Errors
     ///

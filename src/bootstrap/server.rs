@@ -19,7 +19,7 @@ use crate::promise::Promise;
 use crate::sys::socket::{self, Socket, Type};
 use crate::wire::{Address, Family};
 
-/// Starts an acceptor on a loop whose state type is its own affair.
+/// Starts an acceptor on a loop whose state type may differ from the workers'.
 type StartBoss = dyn Fn(Arc<ListeningSocket>, Arc<ListenerState>, Arc<dyn Destination>) -> io::Result<()>
     + Send
     + Sync;
@@ -89,9 +89,9 @@ impl<S> Server<S> {
         }
     }
 
-    /// Moves channels from a loop that stays busy to one of its group that does not, by the time that
-    /// each has taken. That happens about a fifth of a second after the loads part, and never while
-    /// they are even. The handler and its codec must be `Send`.
+    /// Moves channels from a loop that stays busy to one of its group that does not, choosing them by
+    /// how much of the loop's time each has used. That happens about 200 ms after the loads diverge,
+    /// and never while they are even. The handler and its codec must be `Send`.
     ///
     /// A move changes the channel's id, so the handler is told before and after, in
     /// [`on_moving`](Handler::on_moving) and [`on_moved`](Handler::on_moved). Handles follow it. A channel
@@ -176,14 +176,15 @@ impl<S, P> Server<S, P> {
         self
     }
 
-    /// Sets how many connections the kernel holds for us. The default is as many as it allows.
+    /// Sets the listen backlog: how many unaccepted connections the kernel holds. The default is as
+    /// many as it allows.
     pub fn backlog(mut self, connections: u32) -> Self {
         self.backlog = connections.try_into().unwrap_or(i32::MAX);
         self
     }
 
     /// Stops a listener accepting while it has this many connections open. By default the only limit
-    /// is the process's on descriptors, at which it also just pauses.
+    /// is the process's descriptor limit, at which the listener also just pauses.
     pub fn max_connections(mut self, connections: usize) -> Self {
         self.max_connections = connections;
         self
@@ -209,7 +210,7 @@ impl<S, P> Server<S, P> {
     ///
     /// The promise has resolved on return, so any thread can `wait` on it, except when a loop binds a
     /// host name: that is looked up on another thread. It listens on each of a name's addresses that
-    /// the host has, at one port. A Unix socket file that nobody answers at is replaced.
+    /// the host has, at one port. A Unix socket file that no server is listening on is replaced.
     pub fn bind<H: Handler<S>>(
         &self,
         address: impl Into<Address>,
@@ -263,7 +264,7 @@ impl<S, P> Server<S, P> {
             self.check()?;
             let sockets = sockets.into_iter().map(|socket| self.adopt(socket.into().into()));
             let bound = Bound { sockets: sockets.collect::<io::Result<_>>()?, file: None };
-            // Connections that are in a backlog already have not inherited anything.
+            // Connections already in a backlog have not inherited the socket options that were just set.
             self.serve(bound, false, make)
         };
         Promise::resolved(adopt().describe("register a listener"))
@@ -313,7 +314,7 @@ impl<S, P> Server<S, P> {
     where
         P: Placement<H, S>,
     {
-        // Now, so that a failure reaches the caller, and the boss never waits for a thread.
+        // Start the loops now, so that a failure reaches the caller, and the boss never waits for a thread.
         start_all(self.workers.all()).into_iter().collect::<io::Result<()>>()?;
         let mut by_address: Vec<(Address, Vec<Socket>)> = Vec::new();
         for socket in sockets {

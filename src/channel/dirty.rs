@@ -17,7 +17,7 @@ impl DirtyMark {
         self.0
     }
 
-    /// Until this, settling the channel does not list it again.
+    /// Until the mark is cleared, changes made while settling the channel do not list it again.
     #[inline]
     pub(super) fn clear(&mut self) {
         self.0 = false;

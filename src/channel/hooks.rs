@@ -12,7 +12,7 @@ use crate::table::Key;
 /// How long spare memory is kept after a burst.
 const TRIM_DELAY: Duration = Duration::from_secs(1);
 
-/// The ends of turns that it takes a drain to read a channel's input and then tell its handler.
+/// How many turn ends a drain needs to read a channel's input and then call `on_drain`.
 const TURNS_TO_DRAIN: usize = 2;
 
 pub(super) struct ChannelHooks;
@@ -82,7 +82,7 @@ impl<S> Hooks<S> for ChannelHooks {
 
     fn close_all(&self, cx: &mut Context<S>, state: &mut S) -> (usize, usize) {
         cx.take_last_turns(state);
-        // What the last tasks wrote still gets its chance.
+        // Try to send what the last tasks wrote.
         (0..TURNS_TO_DRAIN).for_each(|_| self.end_turn(cx, state));
         // A move that is refused brings its channel back under a new key.
         while self.open_count(cx) > 0 {

@@ -40,7 +40,7 @@ pub(super) enum Drain {
     Reading,
     /// It reads no more, and is delivering what it has read.
     Answering,
-    /// The notice that tells the handler is queued.
+    /// The notice that calls `on_drain` is queued.
     Queued,
     /// It serves on, because a channel that is linked to it is still answering.
     AwaitingSources,

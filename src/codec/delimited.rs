@@ -116,7 +116,7 @@ impl Lines {
         self
     }
 
-    /// Leaves the ending in each message. One that is written gets it only if it has none.
+    /// Leaves the ending in each message. A written line gets an ending only if it has none.
     #[must_use]
     pub fn keep_delimiter(mut self) -> Lines {
         self.framing.keeps_delimiter = true;
@@ -175,7 +175,7 @@ impl Codec for Lines {
 
 /// Frames that end in a sequence of bytes. A message is a frame without it.
 ///
-/// Writing a message adds the delimiter. One that the reader would split elsewhere is refused.
+/// Writing a message adds the delimiter. A message that the reader would split elsewhere is refused.
 #[derive(Clone, Debug)]
 pub struct Delimited {
     /// Shared between clones: it is larger than a whole channel.
@@ -197,7 +197,7 @@ impl Delimited {
         }
     }
 
-    /// Leaves the delimiter in each message. One that is written gets it only if it has none.
+    /// Leaves the delimiter in each message. A written message gets one only if it has none.
     #[must_use]
     pub fn keep_delimiter(mut self) -> Delimited {
         self.framing.keeps_delimiter = true;

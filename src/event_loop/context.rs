@@ -142,7 +142,8 @@ impl<S> Context<S> {
         self.leave_idleness();
     }
 
-    /// Says whether nobody would gain by the next event's being seen sooner.
+    /// Sets whether the next wait skips spinning, because lower latency for the next event would gain
+    /// nothing.
     #[inline]
     pub(crate) fn skip_next_spin(&mut self, skips: bool) {
         self.skips_spin = skips;

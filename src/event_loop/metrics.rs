@@ -1,4 +1,4 @@
-//! What a loop publishes about itself. Only the loop writes most of it, so plain stores do.
+//! What a loop publishes about itself. Only the loop writes most of it, so plain stores are enough.
 
 use std::sync::atomic::AtomicU8;
 use std::time::Duration;
@@ -65,7 +65,7 @@ pub struct Snapshot {
     pub rebuilds: u64,
     /// Channels cut, and datagram queues dropped, to keep within the memory budget.
     pub shed_for_memory: u64,
-    /// Silent channels cut to give a newcomer a descriptor.
+    /// Silent channels cut to free a descriptor for a new connection.
     pub shed_for_descriptors: u64,
     /// Jobs of closed channels that were dropped before they ran.
     pub shed_jobs: u64,
@@ -180,7 +180,7 @@ pub(crate) struct Metrics {
     pub(crate) accepted: Figure,
     pub(crate) refused: Figure,
     failures: [Figure; 7],
-    /// Until when it takes no more rebalanced channels, as its load does not show the last yet.
+    /// Until when it takes no more rebalanced channels, as its load does not reflect the last ones yet.
     claimed_until: AtomicU64,
 }
 

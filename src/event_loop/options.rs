@@ -14,7 +14,8 @@ use crate::sys::{Selector, SystemSelector, memory};
 /// The default queue takes 4 KiB until it first fills, and then 512 KiB.
 const FIRST_PENDING_TASKS: usize = 64;
 const DEFAULT_PENDING_TASKS: usize = 8192;
-/// The loop cannot wait for itself, and one callback may queue a task for every channel.
+/// Large, because the loop cannot wait for room in its own queue, and one callback may queue a task
+/// per channel.
 const DEFAULT_LOCAL_TASKS: usize = 1 << 20;
 /// A bounded queue takes all its memory at once, and this many slots are 1 GiB.
 const MOST_PENDING_TASKS: usize = 1 << 24;

@@ -171,8 +171,8 @@ impl<S> Context<S> {
         now
     }
 
-    /// Unless the clock has just been read, the slice's first step is free. That spares the usual
-    /// work, which has only one, any reading at all.
+    /// Unless the clock has just been read, the slice's first step is free. So the usual work, which
+    /// has only one step, never reads the clock.
     #[inline]
     pub(crate) fn begin_slice(&self, worker: Worker) -> Slice {
         self.begin_own_slice(Slice {
@@ -206,8 +206,8 @@ impl<S> Context<S> {
         self.is_spent(slice) && !self.renew_if_alone(slice)
     }
 
-    /// Called before each ready channel. Replies are sent about twice in a slice: one by one is 2%
-    /// dearer, and much later their sockets have left the cache.
+    /// Called before each ready channel. Replies are sent about twice in a slice: sending each at
+    /// once costs 2% more, and much later their sockets have left the cache.
     #[inline(always)]
     pub(super) fn send_replies_if_due(&mut self, slice: &mut Option<Slice>) {
         let Some(slice) = slice else {
@@ -248,7 +248,7 @@ impl<S> Context<S> {
     /// Reads the clock, and sets the stride to the next reading. Returns whether the slice is spent.
     fn look(&self, slice: &mut Slice) -> bool {
         let has_begun = slice.ends != Time::NEVER;
-        // The loop's last reading gives the first step too long a time, if anything.
+        // Timing from the loop's last reading can only overestimate the first step.
         let before = if has_begun { slice.looked_at } else { self.meter.looked_at.get() };
         let now = self.read_clock();
         let steps = u64::from(slice.stride - slice.steps_to_look);
@@ -286,7 +286,7 @@ impl<S> Context<S> {
         !has_rival
     }
 
-    /// Asks without taking anything, since the turn's keys are still in use.
+    /// Polls the selector's descriptor without collecting events, since the turn's keys are still in use.
     fn selector_may_have_news(&self) -> bool {
         let selector = self.poller.selector();
         selector.has_queued_changes()

@@ -67,8 +67,8 @@ impl Chooser for RoundRobin {
 }
 
 /// Takes the loop with the fewest channels and pending tasks, and rotates among equals. But a loop
-/// that is over half [loaded](Snapshot::load) comes after those that are not, as does one over three
-/// quarters.
+/// that is over half [loaded](Snapshot::load) ranks after those that are not, and one over three
+/// quarters loaded ranks last.
 #[derive(Debug, Default)]
 pub struct LeastLoaded {
     first: RoundRobin,
@@ -79,7 +79,8 @@ impl Chooser for LeastLoaded {
         let first = self.first.choose(loops, key);
         let load = |&index: &usize| {
             let snapshot = loops.snapshot(index);
-            // In steps, or a burst would all go to one loop before its load had shown.
+            // Load is compared in coarse steps, or a burst would all go to one loop before its load
+            // had risen.
             let step = u8::from(snapshot.load > 0.5) + u8::from(snapshot.load > 0.75);
             (step, snapshot.channels + snapshot.pending_tasks)
         };

@@ -68,8 +68,8 @@ pub enum Timeout {
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum CloseReason {
-    /// In good order: all that was written has reached the kernel. A reset that met only our own
-    /// goodbye does not change that.
+    /// In good order: all that was written has reached the kernel. A reset that comes when only our
+    /// FIN or TLS `close_notify` was left to send does not change that.
     Finished,
     /// By `abort`; or by `close` on a relay that had bytes still to pass.
     Aborted,

@@ -19,8 +19,8 @@ pub trait Layer: Any + Send {
         Ok(())
     }
 
-    /// Takes all of `wire`, keeping any part that it cannot use yet, and appends what that stands for
-    /// to `plain`. What it puts in `reply` goes back to the peer.
+    /// Takes all of `wire`, keeping any part that it cannot use yet, and appends the decoded bytes to
+    /// `plain`. What it puts in `reply` goes back to the peer.
     fn decode(
         &mut self,
         wire: &[u8],
@@ -28,7 +28,7 @@ pub trait Layer: Any + Send {
         reply: &mut Output<'_>,
     ) -> io::Result<()>;
 
-    /// Puts what stands for all of `plain`. It is called only once the layer is ready.
+    /// Encodes all of `plain` into `wire`. It is called only once the layer is ready.
     fn encode(&mut self, plain: &[u8], wire: &mut Output<'_>) -> io::Result<()>;
 
     /// Puts whatever marks the end of our output. It is called only once the layer is ready, and never
@@ -188,9 +188,9 @@ impl Layers {
         self.levels.iter_mut().filter_map(|level| level.encoded.as_deref_mut())
     }
 
-    /// Like [`Outbound::flush`], for `plain` and all that the layers hold. If `finishing`, which is only once
-    /// all else has been sent, the layers mark the end of the output. `Done` means that nothing more can go
-    /// yet, which during a handshake is not all.
+    /// Like [`Outbound::flush`], for `plain` and all that the layers hold. If `finishing`, which is
+    /// only once all else has been sent, the layers mark the end of the output. `Done` means that
+    /// nothing more can be sent yet: during a handshake, output may still be queued.
     pub(crate) fn flush(
         &mut self,
         plain: &mut Option<Box<Outbound>>,

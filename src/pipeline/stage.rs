@@ -53,7 +53,7 @@ pub trait Stage<P: Pipeline>: 'static {
         sink: &mut Sink<'_, '_, P>,
     ) -> io::Result<Option<Self::In<'a>>>;
 
-    /// Writes what stands for `message` towards the socket. An error goes to the writer.
+    /// Converts `message`, and writes the result towards the socket. An error goes to the writer.
     fn outbound(&mut self, message: &Self::Out, sink: &mut Sink<'_, '_, P>) -> io::Result<()>;
 
     /// Returns the event that goes on towards the handler, if any. By default it passes.

@@ -90,8 +90,8 @@ impl Tls {
         Tls { connection, peer_has_closed: false, undecoded: 0, records: None }
     }
 
-    /// Takes a FIN between two records for a clean end, as many HTTP peers send it. Anyone on the path can
-    /// forge one, so use this only if the protocol's own framing shows a cut.
+    /// Takes a FIN between two records for a clean end, as many HTTP peers send it. Anyone on the
+    /// path can forge one, so use this only if the protocol's own framing detects truncation.
     ///
     /// ```
     /// # use netloop::{ChannelOptions, Tls};
@@ -122,7 +122,7 @@ impl Tls {
             let before = (plain.len(), self.is_ready());
             self.undecoded += self.connection.read_tls(&mut wire).describe("TLS")?;
             let processed = self.connection.process_new_packets();
-            // Accepting it has told the client not to send it again.
+            // Early data must be delivered: once it is accepted, the client does not send it again.
             if let Connection::Server(server) = &mut self.connection
                 && let Some(mut early_data) = server.early_data()
             {

@@ -31,7 +31,7 @@ enum Progress<T> {
     Waiting(Option<Arc<dyn Cancellable>>),
     Begun,
     Resolved(io::Result<T>),
-    /// Its error is seldom looked at, and would cost two allocations.
+    /// Not stored as an error, which is seldom read and would cost two allocations.
     Cancelled,
     Taken,
 }
@@ -278,8 +278,8 @@ impl<T> fmt::Debug for Promise<T> {
     }
 }
 
-/// The producing half of a [`Promise`], from [`Promise::pair`]. Dropped unused, it resolves that as
-/// [`Error::Cancelled`].
+/// The producing half of a [`Promise`], from [`Promise::pair`]. Dropped unused, it resolves the
+/// promise as [`Error::Cancelled`].
 #[must_use = "dropping it cancels the promise"]
 pub struct Resolver<T>(Option<Arc<Slot<T>>>);
 

@@ -166,8 +166,8 @@ impl<S> TestLoop<S> {
         lock(&self.pipe(id)).was_reset
     }
 
-    /// Sends a datagram to the socket that code on the loop has [bound](Context::bind_datagram) at its `to`.
-    /// Returns whether there is one that hears its sender.
+    /// Sends a datagram to the socket that code on the loop has [bound](Context::bind_datagram) at
+    /// its `to`. Returns whether there is such a socket, and it accepts datagrams from that sender.
     ///
     /// ```
     /// # use netloop::{DatagramHandler, DatagramSocket, Packet, TestDatagram, TestLoop};

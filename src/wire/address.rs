@@ -56,7 +56,7 @@ impl Address {
             Address::Ip(address) => Ok((*address).into()),
             Address::Unix(path) => match path.as_os_str().as_encoded_bytes() {
                 [] => Err(invalid("a Unix socket's path is empty")),
-                // The kernel would stop at it, and reach another socket.
+                // The kernel would cut the path at the NUL, and reach another socket.
                 [1..=255, rest @ ..] if rest.contains(&0) => {
                     Err(invalid("a Unix socket's path holds a NUL"))
                 }
@@ -72,7 +72,7 @@ impl Address {
         matches!(self, Address::Host(_))
     }
 
-    /// What to connect to, for an address that is no name. Every interface stands for this host.
+    /// What to connect to, for an address that is no name. The wildcard `[::]` means both loopback addresses.
     pub(crate) fn to_dial(&self) -> Vec<Address> {
         match self.socket_addr().filter(|it| it.ip() == Ipv6Addr::UNSPECIFIED).map(|it| it.port()) {
             Some(port) => {
@@ -82,7 +82,7 @@ impl Address {
         }
     }
 
-    /// Returns what the address stands for: at least one thing. Blocks for a host name.
+    /// Returns the addresses that it resolves to: at least one. Blocks for a host name.
     pub(crate) fn resolve(&self) -> io::Result<Vec<Address>> {
         let Address::Host(host) = self else { return Ok(vec![self.clone()]) };
         let Some((name, port)) = split_port(host).filter(|_| !host.contains('/')) else {
@@ -108,7 +108,7 @@ impl Address {
         Ok(found)
     }
 
-    /// Binds `socket` here, replacing a socket file that nobody answers at any more.
+    /// Binds `socket` here, replacing a socket file that no socket is bound to any more.
     pub(crate) fn bind(&self, socket: &Socket) -> io::Result<Option<SocketFile>> {
         let raw = self.to_raw()?;
         let Address::Unix(path) = self else { return socket.bind(&raw).map(|()| None) };

@@ -113,7 +113,7 @@ pub(crate) struct Outbound {
 
 impl Drop for Outbound {
     fn drop(&mut self) {
-        // A shared buffer's owner is the user's.
+        // Dropping a shared buffer can run a user's destructor, which may panic.
         unwind::drop_each(self.segments.drain(..));
     }
 }

@@ -66,7 +66,7 @@ impl Transport {
     }
 
     /// Appends up to `max` bytes to `buffer`, and the descriptors that came with them to `fds`.
-    /// Without that, they are closed.
+    /// Without `fds`, they are closed.
     #[inline(always)]
     pub(crate) fn receive(
         &self,
@@ -146,7 +146,7 @@ impl Transport {
         let is_reset = error.kind() == io::ErrorKind::ConnectionReset;
         match self {
             _ if !is_reset && error.kind() != io::ErrorKind::BrokenPipe => true,
-            // It says "reset" when the peer has closed with input unread.
+            // A Unix socket reports a reset when the peer has closed with input unread.
             Transport::Socket(_, Family::Unix) => is_reset && goodbye.is_none(),
             Transport::Socket(socket, _) => {
                 socket::unsent_bytes(socket).is_some_and(|unsent| unsent > goodbye.unwrap_or(0) + 1)
@@ -155,8 +155,8 @@ impl Transport {
         }
     }
 
-    /// Passes on the count from a `sendfile` or a `splice`. One that stops short may have met a reset
-    /// and used its error up, after which the end of the input would look clean.
+    /// Passes on the count from a `sendfile` or a `splice`. One that stops short may have hit a reset
+    /// and consumed its error, after which the end of the input would look clean.
     pub(crate) fn confirm_zero_copy(&self, sent: usize, offered: usize) -> io::Result<usize> {
         if sent < offered && self.ip_socket().is_some_and(|socket| socket.peer_addr().is_err()) {
             self.check()?;
@@ -187,7 +187,8 @@ impl Transport {
     ) -> io::Result<bool> {
         match self {
             Transport::Socket(socket, family) => {
-                // In level mode the kernel looks at each reported socket again in the next wait.
+                // Prefer edge mode: in level mode the kernel polls each reported socket again in the
+                // next wait.
                 let is_steady = *family == Family::Tcp && interest == Interest::READ;
                 let is_edge = is_steady && selector.reports_breaks();
                 let trigger = if is_edge { Trigger::Edge } else { Trigger::Level };

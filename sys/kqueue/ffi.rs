@@ -143,7 +143,7 @@ impl Kqueue {
 
     /// Applies one change now.
     pub(super) fn apply(&self, mut change: Kevent) -> io::Result<()> {
-        // With an answer to give, the call collects no event.
+        // With a receipt to return, the call collects no event.
         change.0.flags |= os::EV_RECEIPT;
         let mut answers = ArrayVec::<_, 1>::new();
         match self.kevent(&[change], &mut answers, Some(Duration::ZERO)) {

@@ -153,8 +153,8 @@ impl SystemSelector {
                     self.waker.acknowledge();
                     keys.push(ReadyKeys::WAKE, Ready::empty());
                 }
-                // A forgotten descriptor is still open. As a wake-up it would spin the loop for
-                // ever; as empty returns it gets the selector replaced.
+                // A forgotten descriptor is still open. Reporting it as a wake-up would spin the loop for
+                // ever. Ignoring it causes empty returns, after which the loop replaces the selector.
                 (_, None) => {}
             }
         }
@@ -218,8 +218,8 @@ impl SystemSelector {
     }
 }
 
-/// Some systems refuse a pipe whose other end has closed. That is news for its handler, whose next
-/// read or write finds the cause.
+/// Some systems refuse a pipe whose other end has closed. That is reported to its handler as a
+/// hang-up, and the next read or write finds the cause.
 fn means_hung_up(errno: i32) -> bool {
     errno == libc::EPIPE || errno == libc::EPERM || errno == libc::EBADF
 }

@@ -74,7 +74,7 @@ impl Drop for SignalPipe {
     }
 }
 
-/// Blocks until some of `fds` are readable, and says which. None is after `timeout`, or after an
+/// Blocks until some of `fds` are readable, and says which. All are `false` after `timeout` or an
 /// interruption.
 pub(crate) fn await_readable<const N: usize>(
     fds: [BorrowedFd<'_>; N],
@@ -94,7 +94,8 @@ pub(crate) fn die_of(signal: Signal) -> ! {
     unsafe {
         libc::signal(signal as i32, libc::SIG_DFL);
         libc::raise(signal as i32);
-        // This thread may block the signal, and a container's first process is immune to it.
+        // Exit if that did not: this thread may block the signal, and a container's first process is
+        // immune to it.
         libc::_exit(128 + signal as i32)
     }
 }

@@ -60,7 +60,7 @@ pub(crate) enum AcceptError {
 }
 
 pub(crate) fn accept(listener: &Socket) -> Result<(Socket, SockAddr), AcceptError> {
-    // Finding no descriptor here leaves the client in the backlog.
+    // Where a failed `accept` drops the client, test for a free descriptor first, so it stays in the backlog.
     if cfg!(lossy_accept) {
         listener.try_clone().map_err(AcceptError::Stalled)?;
     }
@@ -96,8 +96,8 @@ pub(crate) fn is_out_of_descriptors(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE))
 }
 
-/// Whether an `accept` might find somebody. One that finds nobody costs several times as much as
-/// asking, for the kernel makes the new socket first.
+/// Whether the backlog may hold a connection. An `accept` on an empty backlog costs several times as
+/// much as this poll, because the kernel makes the new socket first.
 pub(crate) fn may_have_caller(listener: &Socket) -> bool {
     is_ready(listener, Interest::READ)
 }
@@ -116,7 +116,7 @@ pub(crate) fn connect(socket: &Socket, address: &SockAddr) -> io::Result<Connect
     match error.raw_os_error() {
         Some(libc::EINPROGRESS | libc::EINTR) => Ok(ConnectStart::UnderWay),
         Some(libc::EAGAIN) if address.is_unix() => Ok(ConnectStart::Busy),
-        // The BSDs say this of a full backlog too.
+        // The BSDs give `ECONNREFUSED` for a full backlog too.
         Some(libc::ECONNREFUSED) if cfg!(kqueue) && address.is_unix() && !is_abandoned(address) => {
             Ok(ConnectStart::Busy)
         }
@@ -197,7 +197,7 @@ pub(crate) fn send(socket: &Socket, parts: &[IoSlice<'_>]) -> io::Result<usize> 
 pub(super) fn explain_failed_send(error: io::Error, parts: &[IoSlice<'_>]) -> io::Error {
     let may_be_split = || parts.iter().map(|part| part.len()).sum::<usize>() > CLUSTER_BYTES;
     match error.raw_os_error() {
-        // The BSDs' word for a Unix peer that has closed, and macOS's for a connection in mid-close.
+        // The BSDs give `ENOTCONN` for a Unix peer that has closed, and macOS `EPROTOTYPE` in mid-close.
         Some(libc::ENOTCONN | libc::EPROTOTYPE) => io::Error::from_raw_os_error(libc::EPIPE),
         // Trying again could send bytes twice.
         Some(libc::ENOBUFS) if cfg!(lossy_enobufs) && may_be_split() => io::Error::new(

@@ -49,8 +49,8 @@ pub(crate) fn prepare_adopted(socket: &Socket) -> io::Result<()> {
     set_nonblocking(socket.as_fd())
 }
 
-/// Excuses a failure to set an option on a connection that is over, which the BSDs refuse. It needs
-/// none, and its input may still be there to read.
+/// Excuses a failure to set an option on a connection that is over, which the BSDs refuse. Such a
+/// connection needs no options, and its input may still be there to read.
 pub(crate) fn unless_over(socket: &Socket, result: io::Result<()>) -> io::Result<()> {
     result.or_else(|error| {
         if socket.peer_addr().is_err() && is_ready(socket, Interest::READ) {
@@ -61,7 +61,8 @@ pub(crate) fn unless_over(socket: &Socket, result: io::Result<()>) -> io::Result
     })
 }
 
-/// Sets a buffer's size by `set`, or one near the system's limit. Linux caps it, and the BSDs refuse.
+/// Sets a buffer's size by `set`, or one near the system's limit. Linux caps a size that is too
+/// large, but the BSDs refuse it.
 pub(crate) fn set_buffer_size(
     socket: &Socket,
     set: fn(&Socket, usize) -> io::Result<()>,

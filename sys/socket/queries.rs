@@ -18,7 +18,7 @@ pub(crate) fn is_ready(socket: &impl AsFd, direction: Interest) -> bool {
 
 /// Whether a stream socket with no peer has had one. The BSDs forget even a Unix peer when it closes.
 pub(crate) fn has_had_peer(socket: &Socket) -> bool {
-    // Not a peek if it can be helped: that would meet any descriptors that came with the input.
+    // Avoid a peek where possible: it would touch any descriptors that came with the input.
     unread_bytes(socket) > 0
         || socket
             .recv_with_flags(&mut [MaybeUninit::uninit()], libc::MSG_PEEK | libc::MSG_DONTWAIT)
@@ -34,7 +34,8 @@ pub(crate) fn is_abandoned(address: &SockAddr) -> bool {
     answer.is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
 }
 
-/// Whether one socket on `[::]` can hear IPv4 too. OpenBSD and DragonFly refuse, and a host may have no IPv6.
+/// Whether one socket on `[::]` can receive IPv4 too. OpenBSD and DragonFly refuse, and a host may
+/// have no IPv6.
 pub(crate) fn has_dual_stack() -> bool {
     open(Domain::IPV6, Type::DGRAM).is_ok_and(|probe| probe.set_only_v6(false).is_ok())
 }
@@ -108,7 +109,7 @@ pub(crate) fn is_plain_tcp(socket: &Socket) -> bool {
 /// Whether the socket has been told to `listen`.
 pub(crate) fn is_listening(socket: &Socket) -> io::Result<bool> {
     match nix::sys::socket::getsockopt(socket, nix::sys::socket::sockopt::AcceptConn) {
-        // macOS cannot tell it from one that was never used.
+        // macOS lacks the option, so a listener cannot be told from a socket that was never used.
         Err(nix::errno::Errno::ENOPROTOOPT) => {
             Ok(socket.peer_addr().is_err() && !has_had_peer(socket))
         }

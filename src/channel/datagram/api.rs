@@ -54,8 +54,8 @@ impl<S> DatagramSocket<'_, S> {
         self.send_with_ecn(data, to, Ecn::NotEct)
     }
 
-    /// Like [`send_to`](Self::send_to), with a congestion mark. The service class beside it is what the socket
-    /// had at the first such send. NetBSD, OpenBSD and DragonFly mark only over IPv6.
+    /// Like [`send_to`](Self::send_to), with a congestion mark. The rest of the traffic class (DSCP) is what
+    /// the socket had at the first such send. NetBSD, OpenBSD and DragonFly mark only over IPv6.
     #[inline]
     pub fn send_with_ecn(
         &mut self,
@@ -82,8 +82,8 @@ impl<S> DatagramSocket<'_, S> {
         channels.datagrams.send(self.key, data, to, &channels.account)
     }
 
-    /// Connects the socket to one peer: only its datagrams arrive, and its refusals reach `on_error`.
-    /// The BSDs then refuse a send to any other.
+    /// Connects the socket to one peer: only its datagrams arrive, and its refusals (ICMP errors)
+    /// reach `on_error`. The BSDs then refuse a send to any other.
     ///
     /// # Errors
     ///
@@ -106,8 +106,9 @@ impl<S> DatagramSocket<'_, S> {
     }
 
     /// Returns whether the socket takes datagrams and its queue is within the
-    /// [water marks](super::DatagramOptions::water_marks). A producer stops when it is not, and goes on in
-    /// [`on_writability`](super::DatagramHandler::on_writability). That also shares the loop.
+    /// [water marks](super::DatagramOptions::water_marks). A producer stops when it is not, and goes
+    /// on in [`on_writability`](super::DatagramHandler::on_writability). Stopping also lets the
+    /// loop's other work run.
     #[inline]
     pub fn is_writable(&self) -> bool {
         self.endpoint().is_open() && self.endpoint().pressure == Pressure::Writable

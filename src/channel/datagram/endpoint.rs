@@ -40,7 +40,7 @@ pub(super) enum Reading {
 /// Whether the kernel merges the datagrams of a burst.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Merging {
-    /// Not before a burst has come: a socket that merges cannot be handed back with its input unread.
+    /// Merging is off until a burst arrives: a merging socket cannot be handed back with its input unread.
     NotYet,
     On,
     Impossible,
@@ -133,7 +133,7 @@ impl<S> Endpoint<S> {
         self.phase == Phase::Open
     }
 
-    /// An earlier end stands, unless this one is more abrupt.
+    /// Keeps an earlier fate, unless the new one is more abrupt.
     pub(super) fn end(&mut self, fate: Fate) {
         let phase = if matches!(fate, Fate::Cut(_)) { Phase::Ended } else { Phase::Closing };
         if phase > self.phase {
@@ -209,7 +209,7 @@ impl<S> Endpoint<S> {
             return None;
         }
         let delay = self.flush_queue(now);
-        // The pending timer stands for the parked ones, unless a new one is about to replace it.
+        // The pending timer will retry the parked datagrams, unless a new timer is about to replace it.
         if self.retry.is_some() && delay.is_none() {
             return None;
         }

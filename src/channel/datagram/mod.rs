@@ -42,7 +42,7 @@ pub(super) struct Datagrams<S: 'static> {
     /// A slot for each datagram of a batch. Pages that no datagram reaches are never touched.
     buffer: Vec<u8>,
     slots: Option<Box<Slots>>,
-    /// Whether long datagrams have touched much of it, or a queue has grown large.
+    /// Whether long datagrams have touched much of `buffer`, or a send queue has grown large.
     has_swollen: bool,
     traffic: Traffic,
     stand_in: Option<Box<BindInMemory>>,
@@ -111,7 +111,7 @@ impl<S> Datagrams<S> {
             .unwrap_or_else(|| Err(Error::Closed.into()))
     }
 
-    /// An earlier reason stands.
+    /// Cuts the socket. If it was cut already, the earlier reason is kept.
     pub(super) fn end(&mut self, key: Key, reason: CloseReason) {
         self.change(key, |endpoint| endpoint.end(Fate::Cut(reason)));
     }

@@ -12,8 +12,8 @@ use crate::event_loop::Context;
 use crate::sys::socket::{self, Domain, Socket, Type};
 use crate::wire::{Address, Port, SocketFile};
 
-/// Linux charges what a Unix peer has not read to the sender. With systemd's queues of 512, one deaf
-/// peer would fill the default buffer, however short its datagrams.
+/// Linux charges what a Unix peer has not read to the sender. With systemd's queues of 512, one peer
+/// that stops reading would fill the default buffer, however short its datagrams.
 const UNIX_SEND_BUFFER: usize = 4 << 20;
 
 impl<S> Context<S> {
@@ -22,7 +22,7 @@ impl<S> Context<S> {
     }
 
     /// Binds a UDP or Unix datagram socket on this loop, with the default options. One on `[::]` also
-    /// hears IPv4, on every system that allows it.
+    /// receives IPv4, on every system that allows it.
     ///
     /// # Errors
     ///

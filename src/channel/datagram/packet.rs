@@ -21,15 +21,15 @@ pub struct Packet<'a> {
     /// Which of the host's addresses it came to. There is none on a Unix socket, and for a broadcast or a
     /// multicast there may be none.
     pub local_ip: Option<IpAddr>,
-    /// Its congestion mark. NetBSD, OpenBSD and DragonFly tell it only over IPv6.
+    /// Its congestion mark. NetBSD, OpenBSD and DragonFly report it only over IPv6.
     pub ecn: Ecn,
 }
 
 /// Where a datagram came from, or goes to. Whatever converts to an [`Address`] converts to this.
 ///
-/// One from a [`Packet`] also knows which of the host's addresses the peer wrote to, and what is sent
-/// to it leaves from that one. So replies get through even from a socket that is bound to `0.0.0.0`
-/// or `[::]`. To ask only who the peer is, compare its [`address`](Self::address).
+/// A peer taken from a [`Packet`] also records which local address it wrote to, and datagrams sent to
+/// it use that address as their source. So replies get through even from a socket that is bound to
+/// `0.0.0.0` or `[::]`. To ask only who the peer is, compare its [`address`](Self::address).
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct DatagramPeer {
     pub(super) address: Address,
@@ -42,7 +42,7 @@ impl DatagramPeer {
         &self.address
     }
 
-    /// Has what is sent to this peer leave from `ip`, one of the host's addresses.
+    /// Sets the source address of datagrams sent to this peer to `ip`, one of the host's addresses.
     #[must_use]
     pub fn with_local_ip(self, ip: impl Into<Option<IpAddr>>) -> DatagramPeer {
         DatagramPeer { local_ip: ip.into(), ..self }

@@ -81,7 +81,7 @@ impl Parked {
         Some((peer, abandoned(backlog.datagrams.len())))
     }
 
-    /// Sends what each peer will take, and tells `lose` of what is dropped. If any is left, returns
+    /// Sends what each peer will take, and calls `lose` for what is dropped. If any is left, returns
     /// when to try again.
     pub(super) fn retry(
         &mut self,

@@ -34,15 +34,15 @@ pub(super) struct SendQueue {
     start: usize,
     datagrams: VecDeque<Queued>,
     parked: Parked,
-    /// The bytes that the kernel has taken since that was last asked.
+    /// The bytes that the kernel has taken since the last `take_sent`.
     sent: u64,
-    /// The bytes that have left since that was last asked.
+    /// The bytes that have left the queue since the last `take_usage`.
     moved: usize,
     /// Datagrams from this size up go one by one: the kernel has refused to segment them.
     unsegmentable_from: usize,
     /// Failures of single datagrams, for the handler.
     pub(super) errors: VecDeque<io::Error>,
-    /// The first of them that cost a datagram, for a socket that has closed and hears no errors.
+    /// The first error that lost a datagram. A closing socket gets no `on_error`, so `on_close` reports this.
     pub(super) loss: Option<io::Error>,
 }
 
@@ -238,7 +238,7 @@ impl SendQueue {
                     attempt = Attempt::Unsegmented;
                 }
                 (Err(error), _) if source.is_some() && local_ip::is_refused(&error) => {
-                    // Routing picks another.
+                    // The source address was refused, so let routing pick one.
                     if let Some(to) = &mut self.datagrams[0].to {
                         to.local_ip = None;
                     }
@@ -259,7 +259,7 @@ enum Attempt {
     /// A send can fail with an ICMP error that an earlier datagram caused, and then has not tried this
     /// one. No error code tells the two apart.
     Second(io::Error),
-    /// A bad address fails as a route that cannot segment does. Only a plain send tells them apart.
+    /// A bad address and a route that cannot segment give the same error. Only a plain send tells them apart.
     Unsegmented,
 }
 

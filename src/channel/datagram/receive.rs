@@ -35,7 +35,7 @@ impl<S> Endpoint<S> {
         self.is_open() && !self.is_paused
     }
 
-    /// The user may have turned merging on, so there is always room for it.
+    /// The user may have turned merging on, so a UDP slot always has room for a merged burst.
     fn slot_bytes(&self) -> usize {
         self.options.max_datagram.max(if self.port.bound_ip().is_some() { MERGED_BYTES } else { 0 })
     }
@@ -82,7 +82,8 @@ impl<S> Context<S> {
             if attempts_left == 0 || !socket::is_ready(endpoint.port.socket(), Interest::READ) {
                 return;
             }
-            // The kernel tells where to split only while it merges.
+            // More has arrived. The kernel reports segment sizes only while merging is on, so turn it
+            // back on.
             endpoint.port.set_merging(true);
         }
     }

@@ -150,7 +150,7 @@ impl<S> Context<S> {
         self.endpoint(key).is_some_and(|endpoint| endpoint.awaits == Awaits::Turn)
     }
 
-    /// Returns whether there was one.
+    /// Sends the next step of an unfinished flush. Returns whether there was one.
     pub(super) fn flush_next_step(&mut self, key: Key) -> bool {
         let is_due = self.endpoint(key).is_some_and(Endpoint::end_wait_for_turn);
         if is_due {
@@ -179,7 +179,7 @@ impl<S> Context<S> {
         }
     }
 
-    /// The socket stays open, as it has other peers than those that do not keep up.
+    /// Drops the send queue. The socket stays open, since it may have other peers that do keep up.
     pub(in crate::channel) fn shed_datagrams(&mut self, key: Key, cause: &Error) -> bool {
         let channels = self.channels();
         let shed = channels.datagrams.change(key, |endpoint| {
@@ -192,7 +192,7 @@ impl<S> Context<S> {
     fn tell_datagram_errors(&mut self, state: &mut S, key: Key) {
         let Some(endpoint) = self.endpoint(key) else { return };
         if endpoint.is_open() {
-            // `on_error` is about to tell of it.
+            // `on_error` is about to report the loss, so `on_close` need not.
             endpoint.queue.loss = None;
         }
         for error in std::mem::take(&mut endpoint.queue.errors) {

@@ -40,7 +40,7 @@ pub(crate) struct Account {
     pool: Arc<MemoryPool>,
     ledger: Arc<Ledger>,
     held: usize,
-    /// What the pool has been told of that.
+    /// The value of `held` that was last added to the pool's total.
     published: usize,
     output: OutputBudget,
     is_pressed: bool,
@@ -100,7 +100,7 @@ impl Account {
         MailboxShare::new(Arc::clone(&self.pool))
     }
 
-    /// Whether memory can be spent on what only shortens a wait.
+    /// Whether under half the budget is in use, so that memory can be spent just to cut latency.
     pub(crate) fn has_ample_room(&self) -> bool {
         self.pool.is_under_half()
     }
@@ -164,7 +164,7 @@ impl Account {
         }
     }
 
-    /// Condemns what the group must shed. Returns this loop's part of that, as owners.
+    /// Condemns what the group must shed. Returns the tokens of this loop's condemned sockets.
     pub(crate) fn take_condemned(&mut self, now: Time) -> Vec<u64> {
         self.is_pressed = false;
         self.pool.condemn(now, &self.ledger, self.held);
@@ -182,7 +182,7 @@ impl Account {
             return holding.condemned.and(Some(standing.memory));
         };
         self.pool.lift_sentence(spared.memory);
-        // Another may have to pay instead.
+        // Another socket may have to be shed instead.
         self.is_pressed = true;
         None
     }

@@ -25,8 +25,8 @@ pub(crate) struct Usage {
 /// Moving this much clears a debt, however large the buffer that it passes through.
 const FULL_PAYMENT: usize = 128 << 10;
 
-/// One side's memory, and the byte-seconds for which it has been held. Bytes that move pay that off,
-/// so a peer that keeps up owes little however long it stays, and one that drips gains nothing.
+/// One side's memory, and its *debt*: the byte-seconds for which it has been held. Moving bytes reduces the
+/// debt, so it stays low for a peer that keeps up, and a peer that trickles bytes barely lowers it.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Debt {
     pub(super) memory: usize,
@@ -39,7 +39,7 @@ impl Debt {
         self.byte_seconds + self.memory as f64 * now.since(self.as_of).as_secs_f64()
     }
 
-    /// Whether `usage` shows that a large buffer has been seen through.
+    /// Whether `usage` shows that a large buffer has been emptied by delivering or sending it.
     pub(super) fn is_repaid_by(self, usage: Usage) -> bool {
         self.memory >= FULL_PAYMENT / 2 && usage.moved > 0 && usage.memory == 0
     }
@@ -58,7 +58,7 @@ pub(super) struct Holding {
     pub(super) owner: u64,
     pub(super) sides: [Debt; 2],
     pub(super) queued: usize,
-    /// Whether its socket has seen a large transfer through before.
+    /// Whether its socket has completed a large transfer before. If so, it may stall for longer.
     pub(super) has_credit: bool,
     /// How it stood when it was condemned, if it is.
     pub(super) condemned: Option<Standing>,
@@ -96,8 +96,9 @@ impl Standing {
         self.seconds > if self.has_credit { DELAY_ON_CREDIT } else { ORDINARY_DELAY }
     }
 
-    /// Higher is worse: the stalled by time, and below them the others, by little but size. In a burst
-    /// of new peers only credit tells an honest one from the rest.
+    /// Higher is shed first. Stalled sockets rank highest, by how long they have stalled; the others
+    /// rank mostly by size. Those with credit come last: in a burst of new peers, nothing else marks
+    /// an honest one.
     pub(super) fn rank(self) -> (u8, f64) {
         match self.is_stalled() {
             true => (2, self.seconds),

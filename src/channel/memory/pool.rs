@@ -1,4 +1,4 @@
-//! A group's budget, and the choice of who pays when it is spent.
+//! A group's budget, and the choice of which sockets to shed when it is exceeded.
 
 use std::cmp::Ordering;
 use std::sync::{Arc, Weak};
@@ -14,7 +14,7 @@ pub(crate) struct MemoryPool {
     pub(super) limit: usize,
     pub(super) step: usize,
     used: AtomicUsize,
-    /// The parts of that which are about to be shed, and which wait in mailboxes.
+    /// The memory that is about to be shed, and the memory that waits in mailboxes.
     condemned: AtomicUsize,
     in_mailboxes: AtomicUsize,
     /// Locked for the whole of a choice, so that two loops do not both make up for one excess.
@@ -50,7 +50,7 @@ impl MemoryPool {
         self.condemned.fetch_sub(memory, Relaxed);
     }
 
-    /// What is condemned counts as freed, but only up to this: its loop may be stuck.
+    /// Condemned memory counts as freed, but only up to this much: the loop that must free it may be stuck.
     fn most_excused(&self) -> usize {
         self.limit / 2
     }
@@ -70,7 +70,7 @@ impl MemoryPool {
         let ledgers = lock(&self.ledgers);
         let mut wanted = match self.excess() {
             0 => return,
-            // The margin pays for going through every holding.
+            // Free a margin too, so that the scan of every holding is not repeated at once.
             excess => excess + self.limit / 16,
         };
         let loops: Vec<_> = ledgers.iter().filter_map(Weak::upgrade).collect();
@@ -103,8 +103,8 @@ impl MemoryPool {
     }
 }
 
-/// Small holders are left out however old they are, unless they have a quarter of the memory between
-/// them. Otherwise they would pay for a burst of large ones, which have had no time to run up a debt.
+/// Small holders are left out however old they are, unless they have a quarter of the memory between them.
+/// Otherwise they would be shed in place of a burst of large ones, which are too new to count as stalled.
 fn worst_first(loops: &[Arc<Ledger>], now: Time) -> Vec<Candidate> {
     let mut all = Vec::new();
     for (ledger, each) in loops.iter().enumerate() {
@@ -142,8 +142,8 @@ pub(crate) struct MailboxShare {
     charged: usize,
 }
 
-/// The step in which a mailbox reserves. Its first is free, so that a light user touches no shared
-/// count and is never refused.
+/// The step in which a mailbox reserves. The first step is not counted, so that a light user touches
+/// no shared count and is never refused.
 const MAILBOX_STEP: usize = 64 << 10;
 
 impl MailboxShare {
@@ -161,7 +161,7 @@ impl MailboxShare {
         Some(self.pool.limit / 2).filter(|&limit| self.pool.in_mailboxes.load(Relaxed) >= limit)
     }
 
-    /// Only `known` counts against the budget itself: nobody is cut for a guess.
+    /// Only `known` counts against the budget itself, so no socket is shed because of an estimate.
     pub(crate) fn set(&mut self, expected: usize, known: usize) {
         let MailboxShare { pool, reserved, charged } = self;
         for (memory, own, total) in

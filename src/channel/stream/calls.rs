@@ -178,12 +178,11 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
         self.cx.write_to(self.key, Writer::Handler, |_, output| put(output))
     }
 
-    /// Gives the kernel what it and any rate limit will take of the output now,
-    /// and not at the end of the turn.
+    /// Sends the output now, not at the end of the turn, as far as the kernel and any rate limit allow.
     ///
     /// # Errors
     ///
-    /// The channel has closed, or fails in this.
+    /// The channel has closed, or fails during the send.
     pub fn flush(&mut self) -> io::Result<()> {
         let mut entry = self.own();
         entry.state().permits(Call::Flush)?;
@@ -208,8 +207,9 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
     /// [water marks](ChannelOptions::water_marks). A producer stops when it is not, and goes on in
     /// [`on_writability`](Handler::on_writability).
     ///
-    /// That also shares the loop. Within `on_writability`, and in any callback that has sent a high
-    /// mark's worth, the channel turns unwritable once the [slice](crate::LoopOptions::time_slice) is spent.
+    /// Stopping also lets the loop's other work run. Within `on_writability`, and in any callback
+    /// that has sent a high mark's worth, the channel turns unwritable once the
+    /// [slice](crate::LoopOptions::time_slice) is spent.
     #[inline]
     pub fn is_writable(&self) -> bool {
         let (conn, state) = (self.conn(), &self.conn().stream.state);
@@ -253,7 +253,7 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
         }
         conn.stream.transport.socket()?;
         self.cx.seal_mailbox(self.key);
-        // A write that a handle had accepted may have failed it.
+        // Check again: a write from the mailbox may just have failed the channel.
         self.conn().stream.state.permits(Call::Detach)?;
         self.own().change().detach();
         Ok(())
@@ -306,7 +306,7 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
         entry.update_window_hold();
         entry.clear_deadline(Deadline::Write);
         if before.0.max_frame != entry.conn.stream.options.0.max_frame {
-            // A batch that is being decoded has the old limit.
+            // A batch that is being decoded uses the old limit, so interrupt it.
             entry.set_hold(Hold::Reroute, true);
         }
         let was_held = entry.state().inflow.is_held_by(Hold::OwnOutput);
@@ -314,8 +314,8 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
         Ok(())
     }
 
-    /// Adds a layer above any others, as STARTTLS does. What has been written so far goes out without
-    /// it. Input that has not been decoded goes through it, so it is never taken for protected.
+    /// Adds a layer above any others, as STARTTLS does. What has been written so far goes out without it.
+    /// Input that has not been decoded goes through it, so plaintext is never mistaken for protected input.
     ///
     /// # Errors
     ///
@@ -362,12 +362,13 @@ impl<'a, M: ?Sized, S> Channel<'a, M, S> {
         Ok(Address::from_raw(&self.conn().stream.transport.socket()?.local_addr()?))
     }
 
-    /// Lends the socket, for options that [`ChannelOptions`] does not have. Do not read from it, take its
-    /// pending error, or change how it is read: for the kernel's TLS, [`detach`](Self::detach) it and register it again.
+    /// Lends the socket, for options that [`ChannelOptions`] does not have. Do not read from it, take
+    /// its pending error, or change how it is read: for the kernel's TLS, [`detach`](Self::detach) it
+    /// and register it again.
     ///
     /// # Errors
     ///
-    /// There is none yet, or no longer.
+    /// The channel has no socket yet, or has closed it.
     pub fn fd(&self) -> io::Result<BorrowedFd<'_>> {
         Ok(self.conn().stream.transport.socket()?.as_fd())
     }

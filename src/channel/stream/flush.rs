@@ -10,8 +10,8 @@ use super::io::ReadCause;
 use crate::event_loop::{Context, Slice, Worker};
 use crate::table::Key;
 
-/// A read that has more channels than this written to is a broadcast. That waits, so that each
-/// receiver gets many messages in one send.
+/// A read whose handler writes to more channels than this is a broadcast. Its sends are put off, so
+/// that each receiver gets many messages in one send.
 const MOST_REPLIES: usize = 8;
 
 #[derive(Default)]
@@ -88,7 +88,8 @@ impl<S> Context<S> {
 
     /// Returns whether it got through `count` channels.
     fn settle_for_a_slice(&mut self, count: usize) -> bool {
-        // As long as the turn so far, or the list would fall behind what a long turn adds to it.
+        // At least as long as the turn has taken so far, or a long turn would add to the list faster
+        // than it is settled.
         let length = self.slice_length().max(self.read_clock().since(self.turn_began()));
         let mut slice = self.begin_own_slice(Slice::new(Worker::Flush, length));
         for left in (0..count).rev() {

@@ -14,7 +14,7 @@ use crate::table::Key;
 /// Messages that may wait at another loop before a channel that sends more is held.
 const UNHELD_MESSAGES: usize = 4096;
 
-/// Channels come and go, and each leaves a task behind, so holding them is not bound enough.
+/// The hard limit. Pausing senders is not enough: short-lived channels can each leave a task behind.
 const MOST_MESSAGES: usize = 1 << 20;
 
 #[derive(Default)]
@@ -57,9 +57,8 @@ impl<M: ?Sized, S> Channel<'_, M, S> {
 
     /// Undoes [`pause`](Self::pause) or [`pause_for_reply`](Self::pause_for_reply).
     ///
-    /// If both are in force each needs its own call, and the one that follows a write ends the pause
-    /// for the reply. Code that stops the input for reasons of its own is safer with
-    /// [`hold`](Self::hold).
+    /// If both are in force each needs its own call, and a call made after a write ends `pause_for_reply`'s
+    /// pause. Code that stops the input for reasons of its own is safer with [`hold`](Self::hold).
     pub fn resume(&mut self) {
         let mut entry = self.own();
         let state = *entry.state();

@@ -42,7 +42,7 @@ impl Linked {
 pub(super) struct Links {
     sources: Linked,
     sinks: Linked,
-    /// Whether it has a hold on each of those, and on the channel that relays to it.
+    /// Whether it has a hold on each of its sources, and on the channel that relays to it.
     is_holding: bool,
     /// The source that last filled it. Those after it go first when there is room again.
     filled_by: Option<Key>,
@@ -188,7 +188,8 @@ impl<S> Context<S> {
             sources.counts.retain(|&source, _| cx.count_full_sink(source, must_hold));
             if let Some(last) = filled_by.filter(|_| !must_hold && sources.counts.len() > 1) {
                 let after = sources.counts.range((Excluded(last), Unbounded));
-                // Left to the selector, they would come in its order, and after the one that has input.
+                // Wake the sources in rotation. The selector would use its own order, behind the
+                // source with buffered input.
                 for (&source, _) in after.chain(sources.counts.range(..=last)) {
                     cx.entry(source).iter_mut().for_each(|entry| entry.notify_readable());
                 }

@@ -81,11 +81,12 @@ pub(super) struct Streams<S: 'static> {
 /// What the streams of one loop share.
 struct Common<S: 'static> {
     clock: Clock,
-    /// It wraps: a false match only costs a copy.
+    /// Counts turns, for `sent_directly_in`. It wraps: a false match only costs a copy.
     turn: u16,
-    /// A send cannot be stopped when its slice is spent, so it is given what should take that long.
+    /// How many bytes the kernel should take in one slice. A send syscall cannot be cut short, so its
+    /// size is capped.
     bytes_per_flush: usize,
-    /// The channels that have used that up in this turn.
+    /// The channels that have sent `bytes_per_flush` in this turn, and have more.
     unfinished_sends: VecDeque<Key>,
     dirty: DirtyList,
     replies: Replies,
@@ -100,7 +101,7 @@ struct Common<S: 'static> {
     offering: Option<Key>,
     /// Whether there are bytes behind the message that is being answered.
     has_more_input: bool,
-    /// Caught where the loop was out of reach, with their culprits. The turn's end reports them.
+    /// Panics caught where no `Context` was at hand, with their culprits. The turn's end reports them.
     panics: Vec<(&'static str, Error)>,
     outbound: Spares<Outbound>,
     inbound: InboundSpares,
@@ -139,9 +140,9 @@ struct Conn<S: 'static> {
     /// When it last delivered a message, was written to, or sent.
     active_at: CoarseTime,
     notices: QueuedNotices,
-    /// The `Common::turn` in which a write last went past its queue.
+    /// The `Common::turn` in which a write last bypassed its queue.
     sent_directly_in: u16,
-    /// It wraps.
+    /// How many slices it has waited for. It wraps.
     slices_waited: u8,
     trust: Trust,
     burst: Burst,
@@ -483,7 +484,8 @@ impl<S> Entry<'_, S> {
         if is_held { inflow.hold(hold) } else { _ = inflow.release(hold) }
     }
 
-    /// Runs user code where the loop is out of reach. A panic becomes the error, and is reported.
+    /// Runs user code where no `Context` is at hand. A panic becomes the error, and is reported at
+    /// the turn's end.
     #[inline(always)]
     fn guard<R>(
         &mut self,

@@ -29,7 +29,7 @@ pub(super) enum Notice<S: 'static> {
     Readable,
     /// The offloaded job is back.
     Offloaded(Box<Visit<S>>),
-    /// Only makes sure of a notice: an upgrade is made at any.
+    /// Does nothing itself: a pending upgrade is made after any notice, and this ensures that there is one.
     Upgrade,
     Move,
     Drain,
@@ -88,7 +88,7 @@ impl<S> Entry<'_, S> {
         self.state().inflow.is_held_by(Hold::TurnInBatch)
     }
 
-    /// If its batch is over, puts them back ahead of its later ones.
+    /// If the channel's batch is over, puts its parked notices back at the front of the queue.
     pub(super) fn release_parked_notices(&mut self) {
         if !self.is_in_batch() {
             let parked = self.common.parked.remove(&self.key).into_iter().flatten();
@@ -164,8 +164,8 @@ impl<S> Context<S> {
         (common.replying, common.has_more_input) = (None, false);
     }
 
-    /// Drops an error that only passes on a write's finding the output broken. Failing for it would
-    /// throw the rest of the input away, and the channel ends with that cause anyway.
+    /// Ignores a handler's error that only repeats a write's failure on broken output. Failing the channel
+    /// for it would throw the rest of the input away, and the channel ends with that cause anyway.
     #[cold]
     pub(super) fn excuse(&mut self, key: Key, error: io::Error) -> io::Result<()> {
         let extras = self.entry(key).and_then(|entry| entry.conn.extras.as_ref());
@@ -184,7 +184,8 @@ impl<S> Context<S> {
         key: Key,
         error: io::Error,
     ) {
-        // So that the last word is the last, and no write of a handle's is taken for one.
+        // Seal first, so that what `on_error` writes is the last output, and a handle's write is not
+        // mistaken for it.
         self.seal_mailbox(key);
         let Some(entry) = self.entry(key) else { return };
         let before = *entry.state();
@@ -195,7 +196,7 @@ impl<S> Context<S> {
         if entry.state().outflow.writes() != before.outflow.writes() {
             entry.change().outflow.finish();
         }
-        // The error is why the handler has ended the channel, if it has.
+        // If the handler closed or aborted in `on_error`, this error is still the reason.
         entry.conn.extras().reason.take_if(|reason| reason.error().is_none());
         entry.fail(error);
     }

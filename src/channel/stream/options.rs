@@ -194,7 +194,7 @@ impl ChannelOptions {
     }
 
     /// Keeps the descriptors that come over a Unix stream, for [`take_fd`](crate::Channel::take_fd).
-    /// By default they are closed, so that a peer cannot use up this process's.
+    /// By default they are closed, so that a peer cannot use up this process's descriptors.
     pub fn receive_fds(self, receive: bool) -> Self {
         self.with(|settings| settings.receives_fds = receive)
     }
@@ -220,8 +220,8 @@ impl ChannelOptions {
         self.with(|settings| settings.receive_buffer = Some(bytes))
     }
 
-    /// Lends `hook` each socket before it binds or connects, for any other option. For a server that
-    /// is the listener; [`Channel::fd`](crate::Channel::fd) lends an accepted socket.
+    /// Lends `hook` each socket before it binds or connects, for any other option. For a server, that
+    /// is the listening socket; [`Channel::fd`](crate::Channel::fd) lends an accepted socket.
     pub fn configure_socket(
         self,
         hook: impl Fn(BorrowedFd<'_>) -> io::Result<()> + Send + Sync + 'static,

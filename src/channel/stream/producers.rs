@@ -34,7 +34,8 @@ impl Burst {
     #[inline]
     pub(super) fn count(&mut self, step: u32, len: usize, sent: usize) {
         let is_same = self.step == step as u16;
-        // Of a queue that was there before the callback, only this write is its own.
+        // A send may include output queued before this callback, so its first write counts only its
+        // own length.
         let (before, own) = if is_same { (self.kib, sent) } else { (0, len) };
         let kib = u16::try_from(own.div_ceil(1024)).unwrap_or(u16::MAX);
         (self.step, self.kib) = (step as u16, before.saturating_add(kib));
@@ -112,7 +113,7 @@ impl<S> Context<S> {
     fn restart_producer(&mut self, state: &mut S, key: Key) {
         let is_due =
             |entry: &Entry<S>| entry.conn.burst.take_stop() && entry.state().outflow.is_writable();
-        // One that has passed its high mark meanwhile is told when it falls to the low one.
+        // A channel that has since passed its high mark gets `on_writability` when it falls to the low one.
         let Some(mut entry) = self.entry(key).filter(is_due) else { return };
         if !entry.may_be_told_now() {
             return entry.notify_restart();
@@ -121,7 +122,7 @@ impl<S> Context<S> {
         self.tell(state, key, Event::Writability(false));
         let Some(entry) = self.entry(key) else { return };
         entry.conn.burst.is_stopped.set(false);
-        // This goes ahead of any crossing that the handler has just caused, so the two kinds alternate.
+        // This goes ahead of any crossing that the handler has just caused, so `false` and `true` alternate.
         self.tell(state, key, Event::Writability(true));
     }
 }

@@ -1,8 +1,8 @@
 //! Rate limits: how many bytes a channel may move, and when. There is no I/O here.
 //!
-//! A bucket keeps only the time by which all that it has granted is paid for. A channel that finds it
-//! empty books its bytes and sleeps until they are paid, so those that share one are served in order,
-//! with one timer for each transfer and no race among them.
+//! A bucket stores only the time at which the rate catches up with the bytes granted so far. A
+//! channel that finds it empty books its bytes and sleeps until then. So channels that share a bucket
+//! are served in order, with one timer for each transfer and no race among them.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -145,8 +145,8 @@ impl Pacer {
         self.limit.shared.iter().for_each(|shared| visit(&mut lock(shared)));
     }
 
-    /// `waiting` tells how many bytes there are to move. Only those are booked, so a channel with little
-    /// to say costs the others little.
+    /// `waiting` tells how many bytes there are to move. Only those are booked, so a channel with
+    /// little data barely delays the others.
     pub(super) fn ask(&mut self, now: Time, waiting: impl FnOnce() -> usize) -> Allowed {
         if self.booked == 0 {
             let (mut quantum, mut has_room) = (usize::MAX, true);
@@ -168,7 +168,7 @@ impl Pacer {
         }
     }
 
-    /// Pays for a transfer, if it was not booked.
+    /// Counts a transfer against the buckets, as far as it was not booked.
     pub(super) fn spend(&mut self, bytes: usize, now: Time) {
         let unbooked = bytes.saturating_sub(self.booked);
         self.booked -= bytes - unbooked;

@@ -51,7 +51,7 @@ impl<S> Context<S> {
             }
             return self.note_key_put_off();
         }
-        // New input must not overtake what the handler has yet to be told.
+        // New input must not overtake the handler's queued notices.
         if entry.conn.notices.any() {
             return entry.notify_readable();
         }
@@ -113,7 +113,8 @@ impl<S> Entry<'_, S> {
     /// delivered, and no error to show for it, as a Unix peer that has closed is.
     fn attend_to(&mut self, ready: Ready, interest: Interest) -> bool {
         if ready.contains(Ready::READ | Ready::BREAK) {
-            // Not even `WouldBlock` proves anything: a signal causes one at an urgent mark.
+            // Input may be left even after `WouldBlock`, which a signal causes at an urgent mark, so
+            // renew the registration.
             self.renew_registration_later();
         }
         if ready.contains(Ready::ERROR)

@@ -9,7 +9,7 @@ use super::state::Setup;
 use crate::error::subject_of;
 use crate::event_loop::FailureKind;
 
-/// What a channel's error is about when the other side of its relay had it.
+/// Marks an error that came from the other side of a channel's relay.
 pub(super) struct RelayPartner;
 
 impl<M: ?Sized, S> Channel<'_, M, S> {

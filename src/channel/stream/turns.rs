@@ -88,7 +88,8 @@ impl<S> Entry<'_, S> {
         sent
     }
 
-    /// For a channel whose output awaits its turn. A write must be refused only for what the kernel has.
+    /// For a channel whose output awaits its turn. Sends now if it is near a limit, so that a write
+    /// is refused only for output that the kernel would not take.
     #[cold]
     pub(super) fn send_if_near_a_limit(mut self) {
         let limit = self.conn.stream.options.0.output_limit();

@@ -28,7 +28,7 @@ enum Item {
 }
 
 impl Item {
-    /// Its bytes in memory, and those with its bytes in files.
+    /// Its bytes in memory, and that plus its bytes in files.
     fn weight(&self) -> (usize, usize) {
         match self {
             Item::Reserved => (0, 0),

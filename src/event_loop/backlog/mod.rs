@@ -22,7 +22,8 @@ pub(super) const LONGEST_GRANT: u32 = 50;
 pub(crate) enum Line {
     /// Streams, producers and datagram sockets that have more to do.
     Sockets,
-    /// Accepts and handshakes. They wait here from the start, as each new one would get a slice.
+    /// Accepts and handshakes. They wait here from the start, or every new connection would get a
+    /// slice ahead of the waiting work.
     Newcomers,
 }
 
@@ -44,9 +45,9 @@ pub(super) struct Backlog<S: 'static> {
 
 #[derive(Default)]
 struct TurnRecord {
-    /// Those that join in this turn have just had a slice.
+    /// Whether sockets were waiting when the turn began. Those that join during it have just had a slice.
     had_waiting_sockets: bool,
-    /// How many ready keys only had a newcomer wait.
+    /// How many ready keys did nothing but queue an accept or a handshake.
     keys_put_off: usize,
     /// Whether any I/O but newcomers' wanted time.
     has_other_io: bool,
@@ -196,7 +197,8 @@ impl<S> Context<S> {
             let (share, task_time) = (&mut backlog.tasks_share, times.task_time());
             match grant {
                 Grant::Tasks(_) => share.record(tasks_part, task_time, Some(slice)),
-                // Lanes that never wait must not run up a debt for those that do, and are their rivals too.
+                // Lanes that are not behind compete with those that are, so their time is credited
+                // and not charged.
                 _ => share.record(tasks_part + task_time, Duration::ZERO, None),
             }
         } else {

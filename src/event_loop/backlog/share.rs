@@ -12,7 +12,7 @@ const LONGEST_DEBT_NS: i64 = 10_000_000;
 pub(super) struct Share {
     /// Negative when it has had more than its share.
     owed_ns: i64,
-    /// Its last grant did little to settle that. It could then stay due for ever, so a rival goes next.
+    /// Its last grant barely reduced `owed_ns`. It could then stay due for ever, so a rival goes next.
     must_give_way: bool,
 }
 

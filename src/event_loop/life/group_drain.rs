@@ -64,7 +64,7 @@ impl<S> GroupDrain<S> {
                 }
             }));
         }
-        // None may have started, or the last may have ended meanwhile.
+        // Perhaps no loop has started, or the last one has ended meanwhile, so check now.
         self.advance();
     }
 

@@ -94,7 +94,8 @@ pub(crate) fn start_all<S>(loops: &[LoopHandle<S>]) -> Vec<io::Result<()>> {
 impl<S> Launch<S> {
     fn run(self: Arc<Self>, report: &mpsc::Sender<io::Result<()>>) {
         let Some(shared) = self.shared.get().and_then(Weak::upgrade) else { return };
-        // Also while the state is built and dropped, this thread must not wait for loops.
+        // Mark the thread as a loop's already, so that it cannot wait for loops while the state is
+        // built or dropped.
         let _running = Running::new(Arc::clone(&shared) as _);
         let owning = Owning::new(shared.id);
         let state = match unwind::catch(|| (self.make_state)(shared.index)) {

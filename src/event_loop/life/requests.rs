@@ -18,8 +18,8 @@ impl<S> LoopHandle<S> {
     ///
     /// The tasks that were submitted before it run first. Then listeners close and every handler is
     /// told to drain. The loop ends once its channels have closed, its offloaded jobs are back and no
-    /// task has run for `quiet`; or, whatever is left, after `timeout`. A channel whose peer does not
-    /// close in turn takes a second.
+    /// task has run for `quiet`; or, whatever is left, after `timeout`. A closed channel waits about
+    /// a second for a peer that does not close its end.
     ///
     /// A later call can bring the end nearer. A loop that never started ends at once.
     pub fn shutdown_gracefully(
@@ -37,7 +37,7 @@ impl<S> LoopHandle<S> {
         self.termination()
     }
 
-    /// Returns whether it did.
+    /// Ends a loop that has not started. Returns whether it did.
     pub(super) fn end_if_unstarted(&self) -> bool {
         // The loop's own thread cannot be waiting to start, and may be what a start is waiting for.
         let is_unstarted = !self.in_event_loop() && self.0.inbox.close_unstarted();

@@ -1,4 +1,4 @@
-//! Spawning a loop's thread, and waiting to hear that it has built its loop.
+//! Spawning a loop's thread, and waiting until it has built its loop.
 
 use std::io;
 use std::sync::mpsc::Receiver;

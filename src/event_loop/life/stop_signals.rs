@@ -47,7 +47,7 @@ impl<S> LoopHandle<S> {
         let (thread, running) = start().describe("watch the stop signals")?;
         let termination = self.parent().map_or_else(|| self.termination(), |it| it.termination());
         termination.listen(move |_| {
-            // Not only a drop: a forked child may hold a copy.
+            // Shut the socket down, since dropping it is not enough: a forked child may hold a copy.
             _ = running.shutdown(std::net::Shutdown::Both);
             // Loops that never started end on the thread that stops them.
             if thread.thread().id() != thread::current().id() {

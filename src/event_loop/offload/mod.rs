@@ -24,7 +24,7 @@ type Callback<S> = dyn FnOnce(&mut Context<S>, &mut S, AnyResult);
 /// The threads for look-ups, which mostly wait.
 const LOOK_UP_THREADS: usize = 32;
 
-/// Names have threads of their own, so that neither kind of work can starve the other.
+/// Name look-ups have threads of their own, so that neither kind of work can starve the other.
 pub(super) struct Pools {
     jobs: Pool,
     look_ups: Pool,
@@ -128,8 +128,8 @@ impl<S> Context<S> {
         Ok(self.continue_after(promise, Awaited::Job(ticket), done))
     }
 
-    /// Like `offload_as`, on the threads for look-ups. It is for a connect, which bounds their number,
-    /// and which a shutdown waits for in its stead.
+    /// Like `offload_as`, on the threads for look-ups. Each look-up belongs to a connect, which
+    /// bounds their number. A shutdown waits for the connect, not the look-up.
     pub(crate) fn look_up<R: Send + 'static>(
         &mut self,
         look_up: impl FnOnce() -> R + Send + 'static,
@@ -218,7 +218,7 @@ impl<S> Context<S> {
         let handle = self.handle.clone();
         promise.listen(move |result| {
             let result: AnyResult = result.map(|value| Box::new(value) as _);
-            // A loop that refuses this has given the callback its error.
+            // A loop that refuses this is ending, and calls the callback with an error itself.
             _ = handle.post(move |cx, state| cx.resume(key, result, state));
         });
         OffloadId(key)

@@ -98,7 +98,7 @@ impl Pool {
         }
         if state.jobs.len() >= state.free && state.workers.len() < self.max_threads {
             match self.spawn(&mut state) {
-                // The threads that exist will get to it.
+                // A failed spawn matters only if there is no other thread to run the job.
                 Err(error) if state.workers.is_empty() => return Err(error),
                 _ => {}
             }

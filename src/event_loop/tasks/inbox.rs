@@ -84,7 +84,7 @@ impl<S> Inbox<S> {
     #[cold]
     fn start_and_enter(&self, barred: Barred) -> io::Result<Pass<'_, Starter>> {
         if barred == Barred::Unstarted {
-            // The state's factory would be waiting for its own end.
+            // The caller is the state's factory, and would wait for itself to return.
             if current::owns(self.owner) {
                 return Err(Error::WouldDeadlock.into());
             }
@@ -141,7 +141,7 @@ impl<S> Inbox<S> {
             Err(error) => return Err(Refused::Barred(Rejected::new(error, task))),
         };
         let pushed = self.tasks.push(task);
-        // A queue full of lazy tasks would otherwise stay full.
+        // If the queue is full, wake the loop at once: a queue full of lazy tasks would otherwise stay full.
         self.leave(pass, if pushed.is_ok() { due } else { AT_ONCE });
         pushed.map_err(Refused::Full)
     }

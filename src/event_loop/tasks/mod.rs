@@ -47,9 +47,9 @@ impl Lane {
 /// How long the lanes may run in one turn.
 #[derive(Clone, Copy)]
 pub(super) enum Allowance {
-    /// A slice for each that finished its last.
+    /// One slice for each lane that is not behind.
     NewWork,
-    /// Also this long for each that did not.
+    /// The same, and this long for each lane that is behind.
     Granted(Duration),
     Unlimited,
 }
@@ -260,7 +260,7 @@ impl<S> Context<S> {
     }
 }
 
-/// For one local task that works through a queue of its own, and takes part in the sharing of time as a lane does.
+/// For a local task that runs a queue of its own, and shares the loop's time as a lane does.
 #[cfg(feature = "async")]
 impl<S> Context<S> {
     /// Called by that task, for the time that its lane has.

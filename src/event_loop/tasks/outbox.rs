@@ -1,4 +1,4 @@
-//! The wake-ups that a running loop owes to others, and makes when a phase of its turn is over.
+//! Wake-ups for other loops, which a running loop defers until a phase of its turn is over.
 //!
 //! Woken for its first message, the other loop would take each one alone: across cores that moves cache lines for
 //! each, and on a shared core it switches threads for each. Waiting halves the cost of a request between shards.
@@ -38,7 +38,8 @@ pub(crate) fn wake_all() {
 }
 
 impl<S> LoopHandle<S> {
-    /// Has this loop woken at the end of the phase, if the thread is running one. Returns its index among the owed.
+    /// Has this loop woken at the end of the phase, if the thread is running one. Returns its index
+    /// in `OWED`.
     #[inline]
     fn owe_wake(&self) -> Option<usize> {
         let find_or_add = |owed: &RefCell<Vec<(LoopId, Arc<dyn Sleeper>)>>| {
@@ -64,8 +65,8 @@ impl<S> LoopHandle<S> {
         }
     }
 
-    /// The same, for a handle that has come from this loop. It goes back with the message, so that only one
-    /// thread changes its count.
+    /// Like `post_in_batch`, for a handle that was cloned on the target loop. The handle goes back
+    /// with the message, so that only one thread changes its reference count.
     #[inline]
     #[track_caller]
     pub(crate) fn post_back(self, message: impl FnOnce(&mut Context<S>, &mut S) + Send + 'static) {

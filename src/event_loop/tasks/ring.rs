@@ -1,6 +1,6 @@
 //! The bounded queue for tasks from other threads.
 //!
-//! It can start small, so that a loop which gets few tasks never pays for the slots of a flood. It
+//! It can start small, so that a loop which gets few tasks never allocates the slots for a flood. It
 //! can also be sealed, after which every push fails; so a producer need not ask the gate first.
 
 use std::iter::repeat_with;

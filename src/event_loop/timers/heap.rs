@@ -19,7 +19,7 @@ use crate::table::{Key, Table};
 /// Stale tickets that are tolerated on top of one for each timer.
 const SLACK: usize = 1024;
 
-/// Up to this many timers the heap is as quick as the wheel, whose memory and turns are saved.
+/// Up to this many timers the heap is as quick as the wheel, so the wheel's memory and wake-ups are saved.
 const FEW: usize = 64;
 
 /// The most stale tickets that one look at the top clears, and the most timers that it takes from the
@@ -78,7 +78,7 @@ impl<T> TimerStore<T> {
         Rank { deadline: deadline.max(self.round.deadline), serial: self.next_serial }
     }
 
-    // A call would copy the closure twice, which adds a tenth to setting a timer.
+    // Inlined: a call would copy the closure twice, which adds a tenth to setting a timer.
     #[inline(always)]
     pub(super) fn insert(&mut self, deadline: Time, value: T) -> Key {
         let rank = self.next_rank(deadline);

@@ -1,6 +1,6 @@
 //! Timers set from other threads.
 //!
-//! The loop's timer is only an alarm. When it rings, the shared plan decides whether the task runs,
+//! The loop's timer is only an alarm. When it fires, the shared plan decides whether the task runs,
 //! so a cancel or reset that has returned `true` holds even if its message is still on the way.
 
 use std::ops::{Deref, DerefMut};
@@ -37,7 +37,8 @@ struct RemoteTimer<S: 'static> {
 impl<S> RemoteTimer<S> {
     /// Tells the loop that the plan has changed. It need not wake before `due`.
     fn send_update(self: Arc<Self>, shared: Arc<Shared<S>>, due: Time) {
-        // Locked until it is sent, or a nearer one might wake the loop before there is a message.
+        // Hold the lock until the update is posted, or a nearer one might wake the loop before there
+        // is a message.
         let (handle, mut plan) = (LoopHandle(shared), lock(&self.plan));
         match plan.update_due {
             Some(sent) if sent <= due => return,

@@ -71,7 +71,7 @@ impl<S> Entry<'_, S> {
             self.state().permits(Call::Reserve)?;
         }
         let most = self.conn.stream.options.0.reply_window;
-        // Only code other than `on_read` can go on reserving past the window.
+        // A full window stops `on_read`, but other code can still reserve, so apply the output limits.
         if self.conn.window().is_some_and(|window| window.places() >= most) {
             self.admit_more(1)?;
         }
@@ -136,7 +136,8 @@ impl<S> Entry<'_, S> {
         }
     }
 
-    /// For output that will never be whole. Replies that come later find no place.
+    /// Drops the reserved places of output that can never be completed. Replies that come later are
+    /// discarded.
     pub(crate) fn drop_window(&mut self) {
         if let Some(window) = self.conn.extras.as_mut().and_then(|it| it.window.take()) {
             self.stop_owing();

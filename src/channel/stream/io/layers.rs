@@ -46,7 +46,7 @@ impl<S> Entry<'_, S> {
         self.clear_deadline(Deadline::Handshake);
     }
 
-    /// The handler is being told of a handshake. A layer that was added since has its own.
+    /// Called for `on_handshake`. The hold stays if a layer that was added since is still handshaking.
     pub(crate) fn release_handshake(&mut self) {
         self.set_hold(Hold::Handshake, self.is_handshaking());
     }
@@ -90,7 +90,8 @@ impl<S> Entry<'_, S> {
     /// and not yet encoded is lost.
     fn fail_input(&mut self, error: io::Error, has_broken_layers: bool) {
         self.change().inflow.see_end(InputEnd::Unclean);
-        // No message can come before it then, so it need not wait for a pause to end.
+        // In these states no message can precede the error, so it is raised without waiting for a
+        // pause to end.
         let is_due = self.is_handshaking() || !self.state().life.is_open();
         if has_broken_layers {
             self.drop_output(Layers::stop);
@@ -107,7 +108,7 @@ impl<S> Entry<'_, S> {
     /// Decodes what has just been read, and anything in `buffer` that a new layer has not seen.
     pub(super) fn pass_through_layers(&mut self, buffer: &mut Inbound) {
         if self.state().inflow.stage() != InputStage::Open {
-            // Nothing counts after the end, but what came before it must not pass a new layer by.
+            // Drop bytes that come after the end of input. Earlier bytes must still go through a new layer.
             self.common.encoded_input.clear();
         }
         let is_needed = self.state().life.is_open() || self.is_handshaking();
@@ -120,7 +121,7 @@ impl<S> Entry<'_, S> {
             Ok(Some((layers.are_ready(), layers.has_input_ended())))
         });
         self.common.encoded_input.clear();
-        // They may have answered.
+        // The layers may have queued a reply to the peer.
         self.mark_dirty();
         match decoded {
             Ok(None) => {}

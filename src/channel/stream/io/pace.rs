@@ -16,7 +16,7 @@ pub(crate) struct Pacers {
     write: Option<Box<Pacer>>,
 }
 
-/// Returns whether it has changed. An unchanged limit keeps its debt.
+/// Returns whether it has changed. An unchanged limit keeps its pacer, and so the bytes already counted.
 fn set_limit(pacer: &mut Option<Box<Pacer>>, limit: Option<&RateLimit>) -> bool {
     let is_same = match (&*pacer, limit) {
         (Some(pacer), Some(limit)) => pacer.limit().is_same_as(limit),

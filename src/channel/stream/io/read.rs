@@ -70,7 +70,7 @@ impl<S> Reader<'_, S> {
         let delivered = self.deliver(cause);
         let (had_message, entry) = (self.had_message, self.entry());
         let inflow = entry.state().inflow;
-        // The next part of an unfinished frame is in no hurry.
+        // Spinning for the next part of an unfinished frame would gain nothing.
         let is_mid_frame = entry.has_input() && !had_message;
         if entry.account.is_pressed() {
             self.cx.shed();
@@ -116,7 +116,7 @@ impl<S> Reader<'_, S> {
         self.complete_batch()?;
         self.cx.shed_if_pressed();
         let entry = self.entry();
-        // New input must not overtake what the handler has yet to be told.
+        // New input must not overtake the handler's queued notices.
         if entry.conn.notices.any() || !entry.state().wants_bytes(entry.has_input()) {
             return Ok(false);
         }
@@ -133,7 +133,7 @@ impl<S> Reader<'_, S> {
         Ok(!must_yield)
     }
 
-    /// Delivers what is known without reading. Returns whether to read even if not told to.
+    /// Delivers a pending hang-up and buffered input. Returns whether to read even without a readiness event.
     fn catch_up(&mut self) -> io::Result<bool> {
         self.tell_hang_up()?;
         if self.entry().state().inflow.has_undecoded() {
@@ -151,7 +151,7 @@ impl<S> Reader<'_, S> {
         let Some(how) = entry.change().inflow.take_hang_up() else { return Ok(()) };
         self.handler.event(self.cx, self.state, self.key, Event::HangUp(how))?;
         let mut entry = self.entry();
-        // A close in answer to a reset is the peer's doing.
+        // If the handler closed in response to a reset, the reset is the close reason.
         if how == HangUp::Reset && !entry.state().life.is_open() {
             entry.record_output_error();
         }
@@ -263,7 +263,8 @@ impl<S> Reader<'_, S> {
         }
     }
 
-    /// Tells an owner that pulls. It usually takes all at once, and then nothing need be copied or charged.
+    /// Notifies a handler that pulls its input. It usually takes all at once, so nothing is copied or
+    /// charged.
     #[inline(never)]
     fn offer(&mut self, buffer: Box<Inbound>, received: usize) -> io::Result<()> {
         let (key, offered, mut entry) = (self.key, buffer.pending().len(), self.entry());
@@ -316,7 +317,7 @@ impl<S> Entry<'_, S> {
     pub(super) fn deliver_end(&mut self, end: InputEnd) -> io::Result<bool> {
         self.change().inflow.deliver_end();
         match (end, &self.conn.stream.input) {
-            // Without a layer's error it was a reset, which has broken the output and is told by that.
+            // With no layer error it was a reset, which is reported as the broken output's error.
             (InputEnd::Unclean, _) => {
                 self.conn.extras().portable.input_error.take().map_or(Ok(false), Err)
             }
@@ -325,7 +326,8 @@ impl<S> Entry<'_, S> {
         }
     }
 
-    /// Reads once, and appends what that stands for to `buffer`. Returns the number of bytes read.
+    /// Reads once, and appends the bytes, decoded by any layers, to `buffer`. Returns the number of
+    /// bytes read.
     #[inline(always)]
     fn receive(&mut self, buffer: &mut Inbound, most: usize) -> usize {
         let has_layers = self.conn.layers().is_some();
@@ -356,7 +358,7 @@ impl<S> Entry<'_, S> {
     }
 
     fn note_nothing_to_read(&mut self) {
-        // A signal can cause `WouldBlock` with input left, so that alone is no proof.
+        // A signal can cause `WouldBlock` with input left, so it does not prove that all has been read.
         if !self.state().must_read_unasked(false) || self.conn.stream.transport.unread_bytes() > 0 {
             return;
         }
@@ -404,7 +406,7 @@ impl<S> Entry<'_, S> {
             return self.keep_undecoded();
         }
         if let (None, Some(extras)) = (&self.conn.stream.input, &mut self.conn.extras) {
-            // Every message that could have claimed one has been delivered.
+            // Every message that could have claimed a received descriptor has been delivered.
             extras.portable.fds.clear();
         }
         Ok(())

@@ -24,7 +24,7 @@ const BULK_BYTES: usize = 32 * 1024;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Transfer {
     Copy,
-    /// The last read was large enough for `splice` to pay.
+    /// The last read was large enough for `splice` to be cheaper than copying.
     Splice,
     /// `splice` does not work here.
     AlwaysCopy,
@@ -61,9 +61,10 @@ impl<S> Context<S> {
     /// layers.
     ///
     /// The end of one's input ends the other's output, and when one closes so does the other. Their
-    /// handlers get no more messages, and no `on_end_of_input`. If one fails, is cut or is closed with
-    /// bytes still to pass, the other sends what it has and is then reset, so that its peer cannot take
-    /// a part for the whole; its reason has the first one's error, with its kind and code. By default a shutdown lets a relay go on until its timeout.
+    /// handlers get no more messages, and no `on_end_of_input`. If one fails, is cut or is closed
+    /// with bytes still to pass, the other sends what it has and is then reset, so that its peer
+    /// cannot take a part for the whole; its close reason has the first channel's error, with its
+    /// kind and code. By default a shutdown lets a relay go on until its timeout.
     ///
     /// # Errors
     ///
@@ -91,7 +92,7 @@ impl<S> Context<S> {
             entry.set_hold(Hold::Relay, is_full);
             // Stops a decoding that is under way, and forwards what that leaves.
             entry.set_hold(Hold::Reroute, true);
-            // The partner's bytes are the reply.
+            // The partner's bytes take the place of a reply, so `pause_for_reply` ends.
             entry.set_hold(Hold::Reply, false);
             entry.set_hold(Hold::Pull, false);
             entry.change().life.begin(Activity::Relaying);
@@ -224,7 +225,7 @@ impl<S> Entry<'_, S> {
     }
 }
 
-/// Whether the channel's bytes are a TCP socket's own.
+/// Whether the channel is a TCP socket with no layers.
 fn is_bare<S>(conn: &Conn<S>) -> bool {
     conn.layers().is_none() && conn.stream.transport.ip_socket().is_some()
 }

@@ -68,7 +68,7 @@ impl<S> Context<S> {
         }
     }
 
-    /// The queue may end in half a message.
+    /// Cuts the channel, because after the panic its queue may end in half a message.
     #[cold]
     fn cut_for_codec_panic(&mut self, key: Key, panic: Error) -> io::Error {
         let error = self.report_panic(&"a codec", panic);
@@ -197,7 +197,7 @@ impl<S> Entry<'_, S> {
             return Ok(());
         };
         let len = queue.memory() - before.memory;
-        // Other writes are sent in this turn, which counts as activity too.
+        // Only this slow path notes activity. Other writes are sent in this turn, and the send notes it.
         self.note_activity();
         // A stage's answer after the output has ended has nowhere to go.
         let is_wanted = failure.is_none() && self.state().takes_writes();
@@ -245,7 +245,7 @@ impl<S> Entry<'_, S> {
         self.admit_to(Load { memory: load.memory - len, ..load }, len)
     }
 
-    /// The same, for one that is about to.
+    /// Like `admit`, for a write that has not joined the queue yet.
     pub(super) fn admit_more(&self, len: usize) -> io::Result<()> {
         self.admit_to(self.load(), len)
     }
@@ -366,7 +366,8 @@ impl<S> Entry<'_, S> {
     #[cold]
     pub(crate) fn break_output(&mut self, operation: &str, error: io::Error) -> io::Error {
         // Linux says "broken pipe" for a reset that came after the peer's FIN, and the BSDs leave the
-        // reset for a read to find. Any other error has used up the proof that the input was cut.
+        // reset for a read to find. Any other error has consumed the socket's pending error, so
+        // record the reset: a read would now see a clean end.
         if error.kind() != ErrorKind::BrokenPipe {
             self.change().inflow.note_reset();
         }

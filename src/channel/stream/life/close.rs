@@ -45,8 +45,8 @@ impl<S> Context<S> {
         }
     }
 
-    /// The peer has ended its output in order, and then gone. That is a finish if nothing was on its way
-    /// to it.
+    /// The peer has ended its output in order, and then gone. The channel closes as `Finished` if no
+    /// output was on its way to the peer.
     pub(crate) fn end_unanswered(&mut self, key: Key) {
         self.end_output(key);
         if let Some(mut entry) = self.entry(key) {
@@ -177,7 +177,7 @@ impl<S> Entry<'_, S> {
     /// Takes every step towards the end that can be taken now.
     pub(crate) fn advance_ending(&mut self) {
         if self.state().outflow.stage() == OutputStage::Resetting {
-            // What has failed may be the very thing that the replies wait for.
+            // Do not wait for reserved replies: they may depend on whatever has failed.
             self.drop_window();
         }
         while let Some(step) = self.state().next_step(self.conn.buffers()) {
@@ -192,7 +192,7 @@ impl<S> Entry<'_, S> {
                     Err(error) => _ = self.break_output("send to", error),
                 },
                 Step::AwaitPeer => return self.await_farewell(),
-                // A reset destroys what the kernel still holds.
+                // A reset discards the kernel's send queue, so wait until the peer has acknowledged it.
                 Step::Reset if self.is_output_in_flight() => return self.await_delivery(),
                 Step::Reset => self.cut(CloseReason::Aborted),
                 Step::End => self.end(),
@@ -225,14 +225,15 @@ impl<S> Entry<'_, S> {
         self.drop_input();
     }
 
-    /// For a channel that is no longer open. One that is detaching keeps it for the next owner.
+    /// Drops the input of a channel that is no longer open. One that is detaching keeps it for the
+    /// next owner.
     pub(crate) fn drop_input(&mut self) {
         let life = self.state().life;
         if life.is(Activity::Detaching) {
             return;
         }
         let is_unread = self.conn.extras.as_ref().is_some_and(|it| it.unread_at_drain > 0);
-        // Otherwise the handler has chosen to hear no more.
+        // Outside a drain or a relay, the handler chose to close, so dropped input is no loss.
         let is_loss = life.drain() != Drain::NotBegun || life.is(Activity::Relaying);
         if is_loss && (self.has_input() || is_unread) {
             self.record_loss();
@@ -250,7 +251,7 @@ impl<S> Entry<'_, S> {
         self.record(if is_draining { CloseReason::ShutDown } else { CloseReason::Aborted });
     }
 
-    /// An earlier reason stands.
+    /// Records the close reason, unless there is one already.
     fn record(&mut self, reason: CloseReason) {
         if self.state().life.phase() != Phase::Closed {
             self.conn.extras().reason.get_or_insert(reason);
@@ -261,7 +262,7 @@ impl<S> Entry<'_, S> {
     pub(crate) fn record_output_error(&mut self) {
         let extras = self.conn.extras.as_mut().filter(|extras| extras.reason.is_none());
         let Some(error) = extras.and_then(|it| it.portable.output_error.as_mut()) else { return };
-        // The original has the OS's error in it.
+        // The reason gets the original, which holds the OS's error.
         let copy = duplicate(error);
         let original = std::mem::replace(error, copy);
         self.record(CloseReason::Failed(original));
@@ -307,8 +308,8 @@ impl<S> Entry<'_, S> {
         if self.state().next_step(self.conn.buffers()) != Some(Step::AwaitPeer) {
             return self.cut(CloseReason::ShutDown);
         }
-        // Linux counts the FIN as one. With no reset the kernel goes on sending, but only until the
-        // peer says a word.
+        // Linux counts the FIN as one byte in flight. After a close with no reset the kernel goes on
+        // sending, but only until the peer sends any data.
         let goodbye = 1 + self.conn.layers().map_or(0, |layers| layers.goodbye_len());
         if self.conn.stream.transport.bytes_in_flight() > goodbye && !self.is_handshaking() {
             self.record(CloseReason::ShutDown);

@@ -132,7 +132,8 @@ impl<S> Context<S> {
         self.attempt_connect(key);
     }
 
-    /// It is time for the next attempt, or for giving up. A busy loop may have missed one that has ended.
+    /// It is time for the next attempt, or for giving up. A busy loop may have missed an attempt that
+    /// has ended.
     pub(super) fn pass_connect_deadline(&mut self, key: Key) {
         self.continue_all_overtaken(key);
         self.continue_connect(key);
@@ -278,8 +279,8 @@ impl<S> Context<S> {
     }
 }
 
-/// `None` while the attempt is under way. One that did connect may have been reset since, and its peer may
-/// have said why it left.
+/// `None` while the attempt is under way. `Ok(Some(error))` if it connected and has been reset since:
+/// the peer may have sent data first.
 fn outcome_of(socket: &Socket) -> Option<io::Result<Option<io::Error>>> {
     match socket::connect_result(socket) {
         Ok(has_connected) => has_connected.then_some(Ok(None)),

@@ -1,7 +1,7 @@
 //! What a shutdown does to a stream.
 //!
 //! The input that had arrived when the drain reached the channel is delivered, and no more is read
-//! meanwhile. Only then is the handler told.
+//! meanwhile. Only then is `on_drain` called.
 
 use crate::channel::phase::Drain;
 use crate::channel::stream::Entry;

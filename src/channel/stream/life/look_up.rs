@@ -1,4 +1,4 @@
-//! Looking host names up for connects. Equal look-ups merge, and one goes with its last connect.
+//! Looking host names up for connects. Equal look-ups merge, and one is withdrawn when its last connect ends.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;

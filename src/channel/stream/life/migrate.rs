@@ -87,14 +87,14 @@ impl<M: ?Sized, S> Channel<'_, M, S> {
     /// Buffered input and output, layers, timers and handles go along. The id goes stale and links
     /// end. If the channel closes first, it does so here.
     ///
-    /// An event from [`notify`](Self::notify) cannot leave its thread. If the handler answers each with
-    /// another, the move waits for at least 64, and then drops the last with a warning: start such a
+    /// An event from [`notify`](Self::notify) cannot leave its thread. If the handler raises a new event from
+    /// each one, the move waits for at least 64 events, and then drops the last with a warning: start such a
     /// chain again in `on_moved`. Events from a [handle](crate::ChannelHandle::notify) go along.
     ///
     /// # Errors
     ///
-    /// The channel is closed, connecting, relayed, moving, being upgraded, or waiting for a reply, reserved or not, or
-    /// an offloaded job.
+    /// The channel is closed, connecting, relayed, moving, being upgraded, or waiting for a reply
+    /// (reserved or not) or an offloaded job.
     ///
     /// ```compile_fail,E0277
     /// use netloop::{Channel, Handler, codec::Raw};
@@ -150,7 +150,7 @@ impl<S> Entry<'_, S> {
         self.state().life.is(Activity::Moving)
     }
 
-    /// Whether a move now would cost its handler nothing that it has yet to be told.
+    /// Whether a move now would lose none of the handler's queued notices.
     pub(super) fn can_carry_all_notices(&self) -> bool {
         let mut own = self.common.notices.iter().filter(|(key, _)| *key == self.key);
         let is_bound_here =
@@ -158,7 +158,8 @@ impl<S> Entry<'_, S> {
         !self.is_in_batch() && (!self.conn.notices.any() || !own.any(is_bound_here))
     }
 
-    /// A reply comes to the id that the channel has here, and `resume` then asks for the move again.
+    /// Not during `pause_for_reply`: the reply is addressed to the current id. `resume` requests the
+    /// move again.
     fn may_depart(&self) -> bool {
         self.is_moving() && !self.state().inflow.is_held_by(Hold::Reply)
     }
@@ -216,7 +217,8 @@ impl<S> Context<S> {
         let Conn { mut stream, pipeline, handler, extras, .. } = conn;
         stream.state.life.stop(Activity::Moving);
         stream.state.life.set_drain(Drain::NotBegun);
-        // Whoever took these knows the channel by its key here.
+        // These holds would be released by the channel's key on this loop, which goes stale, so
+        // release them now.
         stream.state.inflow.release(Hold::Link);
         stream.state.inflow.release(Hold::OtherLoop);
         stream.state.inflow.release(Hold::Turn);
@@ -253,7 +255,7 @@ impl<S> Context<S> {
         }
     }
 
-    /// Also on a loop that has shut down, so that the handler gets its `on_close`.
+    /// Adds the moved channels, even to a loop that has shut down, so that each handler gets its `on_close`.
     fn arrive(&mut self, mut party: Vec<Traveller<S>>) {
         let ties =
             |it: &mut Traveller<S>| (it.old_id, std::mem::take(&mut it.sources), it.relays_to);

@@ -18,7 +18,7 @@ use crate::sys::socket::{self, Socket, Type};
 use crate::table::Key;
 use crate::wire::{Address, Family, Transport};
 
-/// Issues a listener's permits, and hears of each one that ends.
+/// Issues a listener's permits, and calls `on_end` when each is dropped.
 pub(crate) struct Permits {
     on_end: Box<dyn Fn() + Send + Sync>,
 }

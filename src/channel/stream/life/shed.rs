@@ -27,12 +27,12 @@ pub(crate) struct SilentChannels {
 }
 
 impl<S> Conn<S> {
-    /// One that is owed a reply is waiting for us, and not we for it.
+    /// A channel that awaits a job or a reply of ours is not silent: the delay is not the peer's.
     fn is_silent(&self, now: Time) -> bool {
         let state = &self.stream.state;
         self.stream.permit.is_some()
             && self.handler.is_some()
-            // A write in this turn, which is not recorded until it is sent.
+            // Output that is not blocked was written in this turn, and so is activity.
             && (self.stream.output.is_none() || state.outflow.is_waiting())
             && state.life.is_live()
             && !state.inflow.is_held_by(Hold::Job)
@@ -87,8 +87,8 @@ impl<S> Context<S> {
         true
     }
 
-    /// Takes from a condemned channel's charge what is the loop's doing and not the peer's: room that
-    /// it was lent, and time for which its socket has been ready.
+    /// Before a condemned channel is shed, discounts what the loop caused and not the peer: spare
+    /// buffer capacity, and time for which its socket has been ready but not served.
     pub(crate) fn hear_channel(&mut self, key: Key) {
         let Some(mut entry) = self.entry(key).filter(|it| it.state().life.is_live()) else {
             return;

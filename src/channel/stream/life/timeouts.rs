@@ -25,7 +25,7 @@ const FAREWELL_SILENCE: Duration = Duration::from_secs(1);
 /// How much longer it waits for a peer that keeps sending.
 const LONGEST_FAREWELL: Duration = Duration::from_secs(2);
 
-/// A timeout is late by at most the gap between two looks, which is this part of it.
+/// A timeout is late by at most the gap between two looks at the socket: the timeout divided by this.
 const LOOKS_PER_TIMEOUT: u32 = 4;
 
 /// The longest gap between two looks at output that is waiting for its peer.
@@ -177,7 +177,8 @@ impl<S> Entry<'_, S> {
                 self.look_again_later();
             }
         }
-        // After one that passed during a pause. A pause within a turn never changes the interest.
+        // Restarts a read timeout that expired during a pause. A pause within one turn never changes
+        // the interest.
         let is_reading = || self.state().wants_bytes(self.has_input());
         if self.timeout(Deadline::Read).is_some() && !self.is_set(Deadline::Read) && is_reading() {
             self.restart(Deadline::Read);
@@ -303,7 +304,8 @@ impl<S> Entry<'_, S> {
         } else if self.is_only_awaiting_peer() {
             self.end();
         } else if self.conn.only_awaits_replies() && self.conn.extras().reason.is_none() {
-            // The delay is ours. A channel that has failed is not kept for it.
+            // The output waits for our own replies, not for the peer, so keep waiting, unless the
+            // channel has failed.
             self.restart(Deadline::Linger);
         } else if !self.look() {
             let (peer, limit) = (&self.conn.stream.peer, self.conn.stream.options.0.linger);
@@ -337,7 +339,7 @@ impl<S> Entry<'_, S> {
         }
     }
 
-    /// No event says that the peer has acknowledged everything, so a reset has to keep asking.
+    /// No event says that the peer has acknowledged everything, so poll the send queue before the reset.
     pub(super) fn await_delivery(&mut self) {
         debug_assert_eq!(self.state().outflow.stage(), OutputStage::Resetting);
         let soon = self.common.clock.now() + GAP_BEFORE_RESET;

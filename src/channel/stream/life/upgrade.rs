@@ -19,9 +19,9 @@ impl<M: ?Sized, S> Channel<'_, M, S> {
     /// dropped. If the channel is closed, aborted or fails before that, there is no upgrade: the old
     /// handler gets `on_close`, and the new one is dropped.
     ///
-    /// The timer, marks, holds and waiting events are the channel's, and so pass to the new handler. A
-    /// job that the old one has offloaded comes back first, as do reserved replies. A move that has not happened is called off.
-    /// Ids and handles go on working if the outbound message's type is the same.
+    /// The timer, marks, holds and waiting events are the channel's, and so pass to the new handler. A job
+    /// that the old handler has offloaded comes back first, as do reserved replies. A move that has not
+    /// happened is called off. Ids and handles go on working if the outbound message's type is the same.
     pub fn upgrade<H: Handler<S>>(&mut self, codec: H::Codec, handler: H) {
         let mut entry = self.own();
         let mut parts = Some((AnyPipeline::new(codec), Box::new(handler) as _));

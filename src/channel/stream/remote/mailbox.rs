@@ -65,7 +65,7 @@ impl<S: 'static, M: ?Sized + 'static, T: Borrow<M> + Send + 'static> Operation<S
     }
 }
 
-/// Consecutive events of one type, likewise.
+/// Consecutive events of one type, which also share an allocation.
 struct Events<E>(DroppedApart<E>);
 
 impl<S: 'static, E: Any + Send> Operation<S> for Events<E> {
@@ -119,7 +119,8 @@ struct Contents<S: 'static> {
     heaviest: usize,
     /// By how much each of the latest messages outweighed its size, as one does that owns a buffer.
     hidden_weight: usize,
-    /// The same over many messages. It can refuse a write, so one large message must not sway it.
+    /// `hidden_weight` averaged over many messages. Writes are refused by it, so one large message
+    /// must not sway it.
     usual_hidden_weight: usize,
     view: View,
     /// `is_writable` has said yes, and the loop may since have found the output far larger.

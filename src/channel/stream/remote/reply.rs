@@ -17,16 +17,16 @@ impl<M: ?Sized, S> Channel<'_, M, S> {
     /// The channel goes on reading, so many requests can be in flight, and whatever order they are answered
     /// in, replies and ordinary writes leave in the order of these calls.
     ///
-    /// While the [window](crate::ChannelOptions::reply_window) is full, no message is delivered. A close, a
-    /// half-close, an upgrade and [`on_drain`](crate::Handler::on_drain) wait for the replies. A failure with
-    /// no last word does not.
+    /// While the [window](crate::ChannelOptions::reply_window) is full, no message is delivered. A
+    /// close, a half-close, an upgrade and [`on_drain`](crate::Handler::on_drain) wait for the
+    /// replies. A failure does not, unless `on_error` writes something.
     ///
     /// Replies are encoded in order, but an ordinary write is encoded at once. If your codec's output depends
     /// on what it encoded before, reserve every reply.
     ///
     /// # Errors
     ///
-    /// The channel takes no writes, or is moving.
+    /// The channel takes no writes or is moving; or its window is full and its output is over a limit.
     ///
     /// ```
     /// use std::io;

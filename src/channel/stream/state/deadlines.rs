@@ -8,7 +8,8 @@ use crate::event_loop::Time;
 pub(crate) enum Deadline {
     /// By `set_timer`.
     User,
-    /// The next look at the kernel's queues. It comes first, so that what it finds puts the rest off.
+    /// The next look at the kernel's queues. It precedes the timeouts, so that progress it finds can
+    /// postpone them.
     Look,
     Read,
     Idle,
@@ -16,7 +17,7 @@ pub(crate) enum Deadline {
     Write,
     /// For a closing channel whose peer takes nothing, and a broken one that delivers nothing.
     Linger,
-    /// For a closing channel that waits only for its peer's last words.
+    /// For a closing channel that waits only for its peer's FIN.
     Farewell,
     Handshake,
     Connect,
@@ -46,7 +47,7 @@ pub(crate) struct Deadlines {
     times: [Time; Deadline::ALL.len()],
     /// The user's timer has fired, and the handler has not been called yet.
     is_timer_due: bool,
-    /// A slow reader drains the kernel's queue for a long time before the socket is writable again.
+    /// Shows progress by a slow reader, who can drain the send queue for long before the socket is writable.
     last_seen: KernelQueues,
     last_heard: Time,
     /// When a peer that has taken all our output is no longer waited for, whatever it sends.
@@ -85,7 +86,8 @@ impl Deadlines {
         self.is_timer_due = true;
     }
 
-    /// Returns whether the timer had fired without the handler's being called. It now never is.
+    /// Returns whether the timer had fired and the handler had not been called yet. That call is now
+    /// cancelled.
     #[inline]
     pub(crate) fn take_due_timer(&mut self) -> bool {
         std::mem::take(&mut self.is_timer_due)

@@ -78,7 +78,7 @@ pub(crate) enum InputStage {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Source {
     Open,
-    /// A reset has been reported, and so will not be again: a read of nothing proves no clean end.
+    /// A syscall has returned the reset, and none will again: a read of zero bytes does not mean a clean end.
     Reset,
     Exhausted,
 }
@@ -240,7 +240,7 @@ impl Inflow {
         self.peer == Peer::Present
     }
 
-    /// A reset is news after a FIN; nothing is after a reset.
+    /// A reset is reported even after a FIN. After a reset, nothing more is reported.
     pub(crate) fn note_hang_up(&mut self, how: HangUp) {
         if matches!(
             (self.peer, how),

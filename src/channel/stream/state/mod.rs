@@ -54,7 +54,7 @@ pub(crate) enum Step {
     Close,
     SayGoodbye,
     SendFin,
-    /// It waits for nothing but its peer's last words, and not for long.
+    /// It waits for nothing but its peer's FIN, and not for long.
     AwaitPeer,
     /// It ends in good order, unless a reason was recorded.
     End,
@@ -124,7 +124,7 @@ impl State {
             return false;
         }
         if !life.is_open() {
-            // To throw away: closing a socket with unread input sends a reset.
+            // Read only to discard: closing a socket with unread input sends a reset.
             return !life.is(Activity::Detaching);
         }
         if inflow.stage() != InputStage::Open || inflow.is_held_by(Hold::Rate) {
@@ -149,7 +149,8 @@ impl State {
             return Interest::WRITE;
         }
         let mut interest = Interest::empty();
-        // A dead socket is always ready. What is left of its input is read without asking.
+        // A dead socket is always ready, so it is not watched. Its remaining input is read without
+        // the selector.
         if outflow.is_broken() {
             return interest;
         }

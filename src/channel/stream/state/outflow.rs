@@ -22,7 +22,7 @@ pub(crate) enum OutputStage {
 pub(crate) enum Breakage {
     /// Nothing so far, but the output had not been ended.
     Interrupted,
-    /// Nothing: it met only our goodbye.
+    /// Nothing: all output had been sent, and only our FIN or a layer's closing bytes were left.
     Harmless,
     Lossy,
 }

@@ -44,7 +44,7 @@ impl Call {
             Call::AddLayer => &[Ended, OutputEnded, OwingReplies],
             Call::Flush => &[Ended, OutputBroken],
             Call::Offload => &[Closing, Moving, AwaitingJob],
-            // It cannot be refused for a move, and calls that off instead.
+            // A pending move does not block an upgrade: the upgrade cancels the move.
             Call::Upgrade => &[Closing],
             Call::Move => &[
                 Closing,

@@ -102,7 +102,8 @@ impl<S> Context<S> {
             balancer.survey = Some(survey);
             return;
         }
-        // Sends are not timed for each channel, so they are shared out as the rest is.
+        // Sends are not timed per channel, so their time is divided in proportion to the channels'
+        // callback time.
         let io_load =
             (own.io_time - survey.io_time_before).div_duration_f32(now.since(survey.began));
         let plan = Plan { own: own.load, siblings: loads };
@@ -136,7 +137,7 @@ impl<S> Context<S> {
         let mut claims = vec![None; siblings.len()];
         for (time, key) in parties {
             let Some(index) = plan.place(io_load * time.div_duration_f32(total)) else { continue };
-            // Or several busy loops would each fill the same idle one.
+            // Claim the target first, or several busy loops would each fill the same idle one.
             if *claims[index].get_or_insert_with(|| siblings[index].metrics().claim(now)) {
                 let target = siblings[index].clone();
                 self.wait_in(Line::Sockets, move |cx, _| cx.gather_party(key, target));

@@ -14,7 +14,7 @@ use crate::table::Key;
 /// A larger party would keep both loops busy for milliseconds, and stays.
 const LARGEST_PARTY: usize = 256;
 
-/// Each of these ends with something that comes to the channel on this loop.
+/// Each of these holds is released by an event on this loop, so a channel that has one cannot move.
 const UNFINISHED: Holds =
     Holds::of([Hold::Open, Hold::Handshake, Hold::Upgrade, Hold::Reroute, Hold::Reply, Hold::Job]);
 
@@ -74,7 +74,7 @@ impl<S> Context<S> {
         party.iter().for_each(|&key| self.tell(state, key, Event::Moving));
         let Some(members) = self.ready_to_leave(party) else {
             for &key in party {
-                // One that has asked for a move of its own is told when that is done.
+                // One that has asked for a move of its own gets `on_moved` when that move is done.
                 self.entry(key)
                     .iter_mut()
                     .filter(|it| !it.is_moving())

@@ -1,6 +1,6 @@
 //! Which work to move where, from loads alone. A load is a share of one loop's time.
 
-/// A loop with more time to spare than this leaves has no need to give work away.
+/// A loop whose load is below this gives no work away.
 const BUSY: f32 = 0.75;
 
 /// Loops that share an even load, and their cores with other threads, can differ by nearly this.
@@ -9,7 +9,7 @@ const WIDE_GAP: f32 = 0.4;
 /// Loads this close are as good as level.
 const NARROW_GAP: f32 = 0.1;
 
-/// Work as large as the gap would only change the loops' places, and come back.
+/// The largest part of the gap that one move may shift. Moving all of it would only swap the two loads.
 const MOST_OF_GAP: f32 = 0.75;
 
 pub(super) fn is_uneven(own: f32, siblings: &[f32]) -> bool {
