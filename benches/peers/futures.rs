@@ -69,6 +69,39 @@ fn tokio_wakes() -> Result {
     })
 }
 
+/// Times out a future that is pending once, so that the timer is set and cancelled.
+macro_rules! timeouts {
+    ($timeout:path) => {
+        async {
+            for _ in 0..BATCH {
+                let mut is_ready = false;
+                let once = poll_fn(|task| {
+                    task.waker().wake_by_ref();
+                    if std::mem::replace(&mut is_ready, true) {
+                        Poll::Ready(())
+                    } else {
+                        Poll::Pending
+                    }
+                });
+                $timeout(Duration::from_secs(30), once).await?;
+            }
+            Ok(())
+        }
+    };
+}
+
+fn netloop_timeouts() -> Result {
+    let mut event_loop = pinned(EventLoop::new(()))?;
+    nanos_each(BATCH, || event_loop.block_on(timeouts!(task::timeout))?)
+}
+
+fn tokio_timeouts() -> Result {
+    let (runtime, set) = (pinned(runtime())?, LocalSet::new());
+    nanos_each(BATCH, || {
+        set.block_on(&runtime, set.spawn_local(timeouts!(tokio::time::timeout)))?
+    })
+}
+
 pub fn add(cases: &mut Vec<Case>) {
     let echo = |case: Case, bytes, target| {
         case.server("netloop", futures::echo)
@@ -86,6 +119,10 @@ pub fn add(cases: &mut Vec<Case>) {
         Case::new("async-spawn", "wake", "ns/wake")
             .run("netloop", netloop_wakes)
             .run("tokio", tokio_wakes)
+            .against(&["tokio"], None),
+        Case::new("async-spawn", "timeout", "ns")
+            .run("netloop", netloop_timeouts)
+            .run("tokio", tokio_timeouts)
             .against(&["tokio"], None),
         echo(
             Case::new("async-echo", "round trips", "µs/round trip")
@@ -112,6 +149,15 @@ pub fn add(cases: &mut Vec<Case>) {
         .server("tokio-util", || servers::busy::tokio_lines(Duration::ZERO))
         .against(&["tokio-util"], None),
     ]);
+    for (name, peers, burst) in [("futures, bursts of 32", 8, 32), ("futures, 64 peers", 64, 1)] {
+        let case = Case::new("udp", name, "CPU ns/datagram")
+            .client(move |s| crate::client::datagrams(s, peers, burst));
+        cases.push(
+            case.server("netloop", futures::netloop_udp)
+                .server("tokio", futures::tokio_udp)
+                .against(&["tokio"], None),
+        );
+    }
     #[cfg(feature = "hyper")]
     {
         use crate::client::http::{self, Version};

@@ -39,8 +39,6 @@ pub struct Case {
     /// The peers of whom the best counts, and the ratio to reach, if any.
     comparisons: Vec<(&'static [&'static str], Option<f64>)>,
     takes_turns: bool,
-    /// The row, case and contender of a trial whose figure every contender in a round is given.
-    yardstick: Option<[&'static str; 3]>,
 }
 
 /// Each contender's figures in one round.
@@ -61,7 +59,6 @@ impl Case {
             contenders,
             comparisons,
             takes_turns: true,
-            yardstick: None,
         }
     }
 
@@ -90,18 +87,7 @@ impl Case {
         Case { takes_turns: false, ..self }
     }
 
-    pub fn yardstick(self, trial: [&'static str; 3]) -> Case {
-        Case { yardstick: Some(trial), ..self }
-    }
-
     fn run_round(&self, number: u64, is_quick: bool) -> Result<Round> {
-        let mut yardstick = Vec::new();
-        if let Some([row, name, who]) = self.yardstick {
-            let mut trial = Trial::start(["--trial", row, name, who], is_quick, None)?;
-            while let Some(paused) = trial.finish_slice(&mut yardstick)? {
-                trial = paused.resume()?;
-            }
-        }
         let mut figures = vec![Vec::new(); self.contenders.len()];
         let mut trials: VecDeque<_> = (0..figures.len()).map(|index| (index, None)).collect();
         // So that none always follows the same.
@@ -109,7 +95,7 @@ impl Case {
         while let Some((index, paused)) = trials.pop_front() {
             let who = self.contenders[index].name;
             let args = ["--trial", self.row, &self.name, who];
-            let start = || Trial::start(args, is_quick, yardstick.first().copied());
+            let start = || Trial::start(args, is_quick);
             let trial = paused.map_or_else(start, Trial::resume);
             let paused = trial.and_then(|trial| trial.finish_slice(&mut figures[index]));
             match paused.map_err(|why| format!("{who}: {why}"))? {
@@ -215,9 +201,7 @@ pub fn main([core, extra]: &[Vec<Case>; 2]) -> Result {
         println!("{:18}{:27}{:15}{columns}", "row", "case", "against");
     }
     let mut failures = 0;
-    // A case with no comparison is only a yardstick.
-    let is_wanted = |case: &Case| case.name.contains(text) && !case.comparisons.is_empty();
-    for (set, case) in cases().filter(|(_, case)| is_wanted(case)) {
+    for (set, case) in cases().filter(|(_, case)| case.name.contains(text)) {
         if rows.is_empty() || rows.contains(&set) || rows.contains(&case.row) {
             eprint!("{} {} ", case.row, case.name);
             let figures: Result<Vec<_>> =

@@ -109,6 +109,35 @@ pub fn tokio_tasks() -> Result {
     })
 }
 
+/// Polls a future, has `complete` give it 1, and takes that.
+fn await_one<E: std::fmt::Debug>(
+    mut future: impl Future<Output = std::result::Result<usize, E>> + Unpin,
+    complete: impl FnOnce(),
+) {
+    let cx = &mut std::task::Context::from_waker(Waker::noop());
+    assert!(std::pin::Pin::new(&mut future).poll(cx).is_pending());
+    complete();
+    assert!(matches!(std::pin::Pin::new(&mut future).poll(cx), std::task::Poll::Ready(Ok(1))));
+}
+
+pub fn netloop_promises() -> Result {
+    nanos_each(BATCH, || {
+        for (promise, resolver) in (0..BATCH).map(|_| netloop::Promise::pair()) {
+            await_one(promise, || resolver.resolve(Ok(1)));
+        }
+        Ok(())
+    })
+}
+
+pub fn tokio_promises() -> Result {
+    nanos_each(BATCH, || {
+        for (sender, receiver) in (0..BATCH).map(|_| tokio::sync::oneshot::channel()) {
+            await_one(receiver, || _ = sender.send(1));
+        }
+        Ok(())
+    })
+}
+
 /// What is measured of a timer.
 #[derive(Clone, Copy)]
 pub enum Timing {

@@ -10,9 +10,6 @@ pub const QUICK: &str = "NETLOOP_BENCH_QUICK";
 /// The environment variable that has a trial wait for a line of input after each slice but its last.
 pub const TAKES_TURNS: &str = "NETLOOP_BENCH_TAKES_TURNS";
 
-/// The environment variable that holds the figure of the round's yardstick.
-pub const YARDSTICK: &str = "NETLOOP_BENCH_YARDSTICK";
-
 /// What ends the line of each slice but the last.
 pub const MORE: &str = " and more";
 

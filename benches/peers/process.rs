@@ -13,7 +13,7 @@ use nix::sys::{prctl, signal::Signal};
 use nix::unistd::{Pid, alarm};
 
 use crate::Result;
-use crate::measure::{MORE, QUICK, TAKES_TURNS, YARDSTICK};
+use crate::measure::{MORE, QUICK, TAKES_TURNS};
 
 /// The environment variable that tells a relay where to connect.
 pub const UPSTREAM: &str = "NETLOOP_BENCH_UPSTREAM";
@@ -82,10 +82,9 @@ pub struct Trial {
 }
 
 impl Trial {
-    pub fn start(args: [&str; 4], is_quick: bool, yardstick: Option<f64>) -> Result<Trial> {
+    pub fn start(args: [&str; 4], is_quick: bool) -> Result<Trial> {
         let mut command = again(args)?;
         command.env(TAKES_TURNS, "1").envs(is_quick.then_some((QUICK, "1")));
-        command.envs(yardstick.map(|figure| (YARDSTICK, figure.to_string())));
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let lines = BufReader::new(child.stdout.take().ok_or("no pipe")?).lines();
         Ok(Trial { child, lines })

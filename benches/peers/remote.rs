@@ -190,25 +190,13 @@ pub fn tasks<L: Remote, const WORDS: usize>(producers: usize) -> Result {
     })
 }
 
-/// Gives the median microseconds from queueing a task to its start. The 5 µs between tasks count
-/// from the last one's queueing, or, if the producer `waits`, from its end.
-pub fn hand_off<L: Remote>(waits: bool) -> Result {
-    static HAS_RUN: CachePadded<AtomicBool> = CachePadded::new(AtomicBool::new(false));
+/// Gives the median microseconds from queueing a task to its start, with a task every 5 µs.
+pub fn hand_off<L: Remote>() -> Result {
     let (remote, mut last) = (L::start()?, Instant::now());
     let mut post = || {
         while last.elapsed() < Duration::from_micros(5) {}
         last = Instant::now();
-        remote.post(move |tally| {
-            tally.latencies.push(micros(last.elapsed()));
-            HAS_RUN.store(true, Ordering::Release);
-        });
-        if waits {
-            while !HAS_RUN.load(Ordering::Acquire) {
-                spin_loop();
-            }
-            HAS_RUN.store(false, Ordering::Relaxed);
-            last = Instant::now();
-        }
+        remote.post(move |tally| tally.latencies.push(micros(last.elapsed())));
         Ok(())
     };
     in_slices(|span| {

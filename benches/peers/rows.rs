@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ::netloop::Trigger::{Edge, Level};
 
-use crate::client::{self, Framing, Load, Route, Tail, cpu_nanos, load};
+use crate::client::{self, Framing, Load, Route, cpu_nanos, load};
 use crate::harness::Case;
 use crate::local::Timing::{Late, Spent};
 use crate::local::{self, Churn};
@@ -54,7 +54,7 @@ pub fn all() -> [Vec<Case>; 2] {
     codecs(&mut extra);
     extra_streams(&mut extra);
     loop_counts(&mut extra);
-    tails(&mut extra);
+    rates(&mut extra);
     #[cfg(feature = "rustls")]
     tls(&mut extra);
     [core, extra]
@@ -131,11 +131,10 @@ fn tasks_and_timers(cases: &mut Vec<Case>) {
         on_every_loop!(sized("1 KiB"), None, tasks<128>(1)),
         on_every_loop!(hand_off("every 5 us"), None, hand_off()),
         beside_spinning!(hand_off("every 5 us, floor"), 0.95, hand_off()),
-        
         Case::new("local-tasks", "1000 at once", "ns/task")
             .run("netloop", local::netloop_tasks)
             .run("tokio", local::tokio_tasks)
- .against(&["tokio"], 20.0),
+            .against(&["tokio"], 20.0),
         Case::new("timer-lateness", "200 us", "µs late")
             .run("netloop", || local::netloop_lateness(Late))
             .run("tokio", || local::tokio_lateness(Late))
@@ -196,8 +195,11 @@ fn footprint(cases: &mut Vec<Case>) {
             Case::new("cpu-light", format!("{rate} a second from {peers}"), "CPU µs/request");
         cases.push(light(case.client(move |s| load(peers, 64).pace(s, rate)), target));
     }
-    let median = |s: &_| load(4, 64).tail_at_rate(s, 80_000.0, Tail::Usual(0.5));
-    cases.push(light(Case::new("cpu-light", "80000 from 4, latency", "µs, median").client(median), None));
+    let median = |s: &_| load(4, 64).latency(s, 80_000);
+    cases.push(light(
+        Case::new("cpu-light", "80000 from 4, latency", "µs, median").client(median),
+        None,
+    ));
     let idle = Case::new("cpu-light", "idle", "CPU µs/s").client(|s| load(10, 64).rest(s));
     cases.push(light(idle, Some(0.9)));
 
@@ -309,14 +311,14 @@ fn transfers(cases: &mut Vec<Case>) {
         .server("netloop", netloop::file)
         .server("mio", mio::file)
         .server("sendfile", floor::file)
-.against(&["sendfile"], 0.98)
- .against(&["mio"], None),
+        .against(&["sendfile"], 0.98)
+        .against(&["mio"], None),
         cpu_per_gib("relay", "one way", Load { route: Route::Relay, ..load(1, 4 * MIB) })
             .server("netloop", netloop::relay)
             .server("tokio", tokio::relay)
             .server("splice", floor::relay)
-.against(&["splice"], 0.95)
- .against(&["tokio"], None),
+            .against(&["splice"], 0.95)
+            .against(&["tokio"], None),
     ]);
 }
 
@@ -335,6 +337,13 @@ fn extra_threads(cases: &mut Vec<Case>) {
         on_every_loop!(Case::new("submit", "and wait", "µs"), 1.0, submit()),
         beside_spinning!(Case::new("submit", "and wait, floor", "µs"), None, submit()),
         on_every_loop!(Case::new("loop-to-loop", "to and fro", "ns/hop"), 1.0, loop_to_loop()),
+        pair(
+            "promise",
+            "make, resolve, take",
+            "ns",
+            local::netloop_promises,
+            local::tokio_promises,
+        ),
         pair("remote-timers", "set, cancel", "ns", remote::netloop_timers, remote::tokio_timers),
         pair(
             "offload",
@@ -368,7 +377,8 @@ fn extra_threads(cases: &mut Vec<Case>) {
 
 fn codecs(cases: &mut Vec<Case>) {
     type Serve = fn(usize) -> crate::Result;
-    let codecs: [(_, _, Serve, Serve); 4] = [
+    let codecs: [(_, _, Serve, Serve); 5] = [
+        ("varint", Framing::Varint, |_| netloop::varint_frames(), |_| tokio::varint_frames()),
         ("length", Framing::Length, |_| netloop::length_frames(), |_| tokio::length_frames()),
         ("lines", Framing::Lines, |_| netloop::lines(), |_| tokio::lines()),
         ("delimiter", Framing::Lines, |_| netloop::delimited(), |_| tokio::delimited()),
@@ -376,7 +386,8 @@ fn codecs(cases: &mut Vec<Case>) {
     ];
     for (name, framing, ours, theirs) in codecs {
         let (small, large) = (pipelined(16, framing), Load { framing, ..load(1, MIB) });
-        let in_pieces = [Load { piece: 7, connections: 1, ..small }, Load { piece: 1400, ..large }];
+        // Only a codec that searches could be slowed by a frame's coming in pieces.
+        let in_pieces = (framing == Framing::Lines).then_some(Load { piece: 1400, ..large });
         for load in [Load { frames: 256, ..small }, large].into_iter().chain(in_pieces) {
             let how = if load.piece < load.bytes { ", split" } else { "" };
             cases.push(
@@ -433,25 +444,18 @@ fn loop_counts(cases: &mut Vec<Case>) {
     }
 }
 
-fn tails(cases: &mut Vec<Case>) {
-    let tail = |name: String| Case::new("tail", name, "µs");
-    cases.push(
-        Case::new("tail", "capacity", "a second")
-            .client(|s| load(100, 64).capacity(s))
-            .server("epoll", || floor::echo(Level, false)),
-    );
-    for percent in [50, 90] {
-        for (name, which) in [
-            ("p99", Tail::Overall(0.99)),
-            ("p99.9", Tail::Overall(0.999)),
-            ("usual p99", Tail::Usual(0.99)),
-        ] {
-            let case = tail(format!("{name} at {percent}% load"))
-                .client(move |s| load(100, 64).tail_at_load(s, percent, which))
-                .yardstick(["tail", "capacity", "epoll"]);
-            cases.push(best(case, 64));
-        }
-    }
+fn rates(cases: &mut Vec<Case>) {
+    const RATE: u64 = 100_000_000;
+    cases.extend([
+        cpu_per_gib("rate-limit", "100 MB a second", load(1, MIB))
+            .server("netloop", || netloop::limited_echo(RATE))
+            .server("tokio", || tokio::limited_echo(RATE))
+            .against(&["tokio"], 1.0),
+        cpu_per_message("rate-limit", "never reached", load(100, 64))
+            .server("netloop", || netloop::limited_echo(100 * RATE))
+            .server("no limit", netloop::echo)
+            .against(&["no limit"], None),
+    ]);
 }
 
 #[cfg(feature = "rustls")]

@@ -9,6 +9,7 @@ use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::io;
+use std::mem::ManuallyDrop;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{self, Poll, Waker};
@@ -32,7 +33,8 @@ const FREE_STEPS: u8 = 3;
 const KEPT_SLOTS: usize = 1024;
 
 thread_local! {
-    static CURRENT: Cell<Option<Rc<Executor>>> = const { Cell::new(None) };
+    /// It is empty between polls. With no destructor, it still works for a loop that another thread-local's drops.
+    static CURRENT: ManuallyDrop<Cell<Option<Rc<Executor>>>> = const { ManuallyDrop::new(Cell::new(None)) };
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -73,7 +75,7 @@ struct Entered(Option<Rc<Executor>>);
 impl Drop for Entered {
     #[inline]
     fn drop(&mut self) {
-        _ = CURRENT.try_with(|current| current.set(self.0.take()));
+        CURRENT.with(|current| current.set(self.0.take()));
     }
 }
 
@@ -102,12 +104,11 @@ impl Executor {
 
     #[inline]
     pub(super) fn current() -> Option<Rc<Executor>> {
-        let copy = |current: &Cell<Option<Rc<Executor>>>| {
+        CURRENT.with(|current| {
             let executor = current.take();
             current.set(executor.clone());
             executor
-        };
-        CURRENT.try_with(copy).ok().flatten()
+        })
     }
 
     #[inline(always)]
@@ -157,8 +158,7 @@ impl Executor {
         state: &mut S,
         work: impl FnOnce(&Executor) -> R,
     ) -> R {
-        let _entered =
-            Entered(CURRENT.try_with(|it| it.replace(Some(Rc::clone(self)))).ok().flatten());
+        let _entered = Entered(CURRENT.with(|it| it.replace(Some(Rc::clone(self)))));
         self.host.lend(cx, || {
             self.state.lend(state, || {
                 let result = work(self);

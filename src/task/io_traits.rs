@@ -4,8 +4,8 @@ use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use super::shared::Unit;
 use super::stream::Stream;
+use crate::channel::pull::Unit;
 
 /// The most that one write takes. What the kernel refuses of it is copied, and waits in the channel.
 const LONGEST_WRITE: usize = 256 * 1024;

@@ -40,7 +40,7 @@ impl Drop for PanicGuard {
 /// [`Server::bind`](crate::Server::bind), or wherever else a handler goes. `run` starts once the channel is through its
 /// handshakes.
 ///
-/// If `run` fails, the stream is reset after what was queued, as are other streams that the failure has dropped.
+/// If `run` fails, the stream is reset after what was queued, as are other streams that it drops as it returns.
 /// So a part never passes for the whole. [`Error::Draining`] is the exception, and closes its own stream cleanly.
 #[track_caller]
 pub fn serve<S: 'static, C: Pipeline, F>(
@@ -102,6 +102,8 @@ impl<C> Session<C> {
         let executor = Executor::of(ch);
         let shared = self.shared.get_or_insert_with(|| Shared::new(&executor, key));
         shared.peer.get_or_init(|| peer);
+        // The peer may have left during the handshake, or before an upgrade to this handler.
+        ch.hang_up(key).into_iter().for_each(|how| shared.record(News::HangUp(how)));
         std::rc::Rc::clone(&executor).wake_now(ch, state, || match self.start.take() {
             Some(start) => start(&executor, Arc::clone(shared)),
             None => shared.wake_all(),

@@ -11,7 +11,7 @@ use super::executor::Executor;
 use super::home::Home;
 use super::host::Host;
 use super::waiters::Waiters;
-use crate::channel::pull::{Decode, Pulled, Put};
+use crate::channel::pull::{Decode, Pulled, Put, Unit};
 use crate::error::{Error, duplicate};
 use crate::pipeline::{HangUp, Layer};
 use crate::sync::{Mutex, Ordering, lock};
@@ -139,7 +139,10 @@ impl Shared {
             .then(|| io::Error::from(Error::Panicked("the stream's owner".into())));
         self.home.soon(move |_, executor| {
             executor.after_poll(Box::new(move |host, failure| {
-                shared.release(host, failure.or(panic.as_ref()))
+                let failure = failure.or(panic.as_ref());
+                if failure.is_some() || !host.is_handed_over(shared.key) {
+                    shared.release(host, failure);
+                }
             }));
         });
     }
@@ -163,16 +166,10 @@ impl Shared {
         drop(status);
         match ending {
             Some((error, has_last_word)) => host.fail(self.key, error, has_last_word),
-            None if host.is_relayed(self.key) => {}
+
             None => host.close(self.key),
         }
     }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Unit {
-    Message,
-    Bytes,
 }
 
 impl Shared {
@@ -206,7 +203,9 @@ impl Shared {
             let is_replaced =
                 std::mem::replace(&mut status.is_codec_passed_by, unit == Unit::Bytes);
             drop(status);
-            match host.pull(self.key, is_replaced && unit == Unit::Message, decode) {
+            let unit =
+                if is_replaced && unit == Unit::Message { Unit::MessageAfterBytes } else { unit };
+            match host.pull(self.key, unit, decode) {
                 Ok(Pulled::Message) => Poll::Ready(Ok(())),
                 Ok(Pulled::Nothing) => Poll::Pending,
                 Ok(Pulled::End) => {
@@ -268,28 +267,25 @@ impl Shared {
         if matches!(status.life, Life::Closed(Ok(()))) { Ok(()) } else { status.check() }
     }
 
-    /// Returns the tag of a mark that comes after all that has been written. If the channel takes no mark, the tag is
-    /// never reached, and its close gives the answer.
-    pub(super) fn last_tag(&self, host: &mut dyn Host) -> u64 {
-        let mut status = lock(&self.status);
-        let is_new = !status.has_ended_output;
-        status.marked += u64::from(is_new);
-        let (tag, is_open) = (status.marked, matches!(status.life, Life::Open));
-        drop(status);
-        if is_new && is_open {
-            _ = host.mark(self.key, tag);
+    /// Returns the tag of a mark that comes after all that has been written.
+    pub(super) fn last_tag(&self, host: &mut dyn Host) -> io::Result<u64> {
+        let status = lock(&self.status);
+        if status.has_ended_output || matches!(status.life, Life::Closed(Ok(()))) {
+            return Ok(status.marked);
         }
-        tag
+        status.check()?;
+        let tag = status.marked + 1;
+        drop(status);
+        let is_marked = host.mark(self.key, tag)?;
+        let mut status = lock(&self.status);
+        status.marked += u64::from(is_marked);
+        Ok(status.marked)
     }
 
     pub(super) fn poll_shutdown(&self) -> Poll<io::Result<()>> {
         self.poll_with_host(|host, _| {
-            let tag = self.last_tag(host);
-            let mut status = lock(&self.status);
-            let is_due = !std::mem::replace(&mut status.has_ended_output, true)
-                && matches!(status.life, Life::Open);
-            drop(status);
-            if is_due {
+            let tag = self.last_tag(host)?;
+            if !std::mem::replace(&mut lock(&self.status).has_ended_output, true) {
                 host.shutdown_output(self.key);
             }
             self.poll_sent(tag)

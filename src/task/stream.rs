@@ -8,9 +8,9 @@ use std::{fmt, io};
 use super::executor::{self, Executor};
 use super::home::away_from_home;
 use super::host::Host;
-use super::shared::{Shared, Unit};
+use super::shared::Shared;
 use super::waiters::Seat;
-use crate::channel::pull::{self, AnyPipeline};
+use crate::channel::pull::{self, AnyPipeline, Unit};
 use crate::channel::{ChannelId, ChannelOptions};
 use crate::codec::Raw;
 use crate::pipeline::{HangUp, Layer, Pipeline};
@@ -20,7 +20,8 @@ use crate::wire::Address;
 /// [`connect`](Self::connect), and has the options, layers, limits and endings of any channel.
 ///
 /// One future can receive while others send, through a reference or a clone. Dropping the last clone sends what is
-/// queued and closes the channel; a panic resets it. An idle stream holds no buffer.
+/// queued and closes the channel, and a panic resets it. To give up in mid-message, call [`abort`](Self::abort), so that
+/// the peer cannot take a part for the whole. An idle stream holds no buffer.
 ///
 /// It also reads and writes plain bytes, past the codec, by the traits of `futures-io`, and with the features of those
 /// names by tokio's and hyper's. Their flush leaves the sending to the end of the turn, and their reads are not
@@ -136,7 +137,7 @@ impl<C> Stream<C> {
 
     /// Waits until all that has been queued so far has reached the kernel.
     pub async fn flush(&self) -> io::Result<()> {
-        let tag = self.shared.home.with_host(|host, _| self.shared.last_tag(host))?;
+        let tag = self.shared.home.with_host(|host, _| self.shared.last_tag(host))??;
         self.shared.others.until(|_| self.shared.poll_sent(tag)).await
     }
 

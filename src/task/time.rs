@@ -102,9 +102,17 @@ impl fmt::Debug for Sleep {
 /// [`TimedOut`](io::ErrorKind::TimedOut), and the future is dropped.
 pub async fn timeout<F: IntoFuture>(limit: Duration, future: F) -> io::Result<F::Output> {
     let (mut future, mut limit) = (pin!(future.into_future()), sleep(limit));
-    poll_fn(|task| match future.as_mut().poll(task) {
-        Poll::Ready(output) => Poll::Ready(Ok(output)),
-        Poll::Pending => limit.poll_deadline(task).map(|()| Err(io::ErrorKind::TimedOut.into())),
+    let mut has_yielded = false;
+    poll_fn(|task| {
+        if let Poll::Ready(output) = future.as_mut().poll(task) {
+            return Poll::Ready(Ok(output));
+        }
+        task::ready!(limit.poll_deadline(task));
+        // The future may be pending only because the slice is spent, so it then gets one more poll.
+        if !std::mem::replace(&mut has_yielded, true) {
+            task::ready!(executor::poll_step(task));
+        }
+        Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
     })
     .await
 }

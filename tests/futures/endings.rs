@@ -129,6 +129,55 @@ fn a_reset_is_heard_at_once_and_comes_after_the_input_as_an_error() {
 }
 
 #[test]
+fn an_end_that_came_before_a_reset_is_clean_however_late_it_is_received() {
+    let (mut test, log) = (TestLoop::new(()), Log::default());
+    let events = log.clone();
+    let id = serve(&mut test, Lines::default(), |stream| async move {
+        stream.recv().await?;
+        task::sleep(ms(1)).await;
+        events.add(stream.recv().await?.is_none());
+        Ok(())
+    });
+    test.feed(id, b"whole\n");
+    test.end_input(id);
+    test.reset(id);
+    test.advance(ms(1));
+    assert_eq!(log.take(), ["true"]);
+}
+
+#[test]
+fn a_reset_channel_waits_for_a_future_that_never_receives_only_for_the_linger_time() {
+    let mut test = TestLoop::new(());
+    let id =
+        serve_with(&mut test, &ChannelOptions::new().linger(ms(100)), Raw, |stream| async move {
+            stream.recv().await?;
+            pending().await
+        });
+    test.feed(id, b"x");
+    test.reset(id);
+    test.advance(ms(200));
+    assert!(test.with(|cx, _| cx.channel(id).is_err()));
+}
+
+#[test]
+fn a_flush_after_the_channel_has_ended_its_output_does_not_wait_for_ever() {
+    let (mut test, log) = (TestLoop::new(()), Log::default());
+    let events = log.clone();
+    serve(&mut test, Raw, |stream| async move {
+        stream.send(b"x").await?;
+        task::with_loop(|cx, _: &mut ()| {
+            cx.channel(stream.id()).map(|mut ch| ch.shutdown_output())
+        })?;
+        events.add(stream.flush().await.is_ok());
+        task::sleep(ms(1)).await;
+        events.add(stream.flush().await.is_ok());
+        Ok(())
+    });
+    test.advance(ms(1));
+    assert_eq!(log.take(), ["false", "true"]);
+}
+
+#[test]
 fn a_reset_wakes_a_sender_that_waits() {
     let (mut test, log) = (TestLoop::new(()), Log::default());
     let events = log.clone();

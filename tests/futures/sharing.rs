@@ -25,6 +25,11 @@ fn futures_that_never_rest_starve_nobody() {
                 task::sleep(Duration::ZERO).await;
             }
         });
+        task::spawn(async {
+            loop {
+                _ = task::timeout(Duration::ZERO, std::future::pending::<()>()).await;
+            }
+        });
         // Two that wake each other, and so never count as having yielded.
         task::spawn(async {
             loop {
@@ -87,12 +92,15 @@ fn a_long_batch_of_slow_messages_takes_many_turns() {
 fn a_stream_that_nobody_reads_does_not_make_the_loop_spin() {
     let group = group_of(1);
     let hold = |stream: Stream| async move {
+        stream.recv().await?;
         task::draining().await;
         stream.send(b"").await
     };
     let listener =
         resolve(Server::new(&group).bind("127.0.0.1:0", move |_| task::serve(Raw, hold))).unwrap();
     let mut clients = [(); 2].map(|()| connect(address_of(&listener)));
+    clients.iter_mut().for_each(|client| client.write_all(b"read").unwrap());
+    assert_goes_quiet(&group[0]);
     clients[0].write_all(b"unread").unwrap();
     clients.iter().for_each(|client| client.shutdown(std::net::Shutdown::Write).unwrap());
     assert_goes_quiet(&group[0]);

@@ -136,3 +136,17 @@ fn a_future_that_other_threads_keep_waking_is_still_dropped_on_its_own() {
         assert_eq!((dropped.try_recv(), resolve(report).unwrap().futures_cut), (Ok(true), 1));
     }
 }
+
+#[test]
+fn a_loop_that_lives_in_a_thread_local_drops_its_futures_as_the_thread_ends() {
+    thread_local!(static LOOP: std::cell::RefCell<EventLoop> = EventLoop::new(()).unwrap().into());
+    let (drops, dropped) = mpsc::channel();
+    thread::spawn(|| {
+        LOOP.with_borrow_mut(|event_loop| {
+            event_loop.on_shutdown(move |_, _| drops.send(()).unwrap()).unwrap();
+            event_loop.spawn(pending::<()>());
+            event_loop.block_on(async {}).unwrap();
+        });
+    });
+    dropped.recv_timeout(PATIENCE).unwrap();
+}

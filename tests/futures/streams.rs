@@ -8,8 +8,8 @@ use futures_util::{AsyncReadExt, AsyncWriteExt, FutureExt};
 use netloop::codec::{Lines, Raw, Utf8};
 use netloop::task::{self, Stream};
 use netloop::{
-    Channel, ChannelOptions, Codec, Error, EventLoop, Handler, Input, Output, Pipeline, Promise,
-    Server, TestLoop,
+    Channel, ChannelOptions, Codec, Error, EventLoop, Handler, HangUp, Input, Output, Pipeline,
+    Promise, Server, TestLoop,
 };
 
 use crate::common::{address_of, ms, random_bytes};
@@ -82,6 +82,62 @@ fn messages_that_need_no_more_bytes_come_after_a_wait_or_a_pause() {
     test.with(|cx, _| cx.channel(id).unwrap().resume());
     test.advance(ms(10));
     assert_eq!(test.output(id), [2, 1]);
+}
+
+fn serve_counts_slowly(test: &mut TestLoop, log: Log) -> netloop::ChannelId<u8> {
+    serve(test, Countdown::default(), |stream| async move {
+        while let Some(count) = stream.recv_with(|count| count).await? {
+            log.add(count);
+            task::sleep(ms(1)).await;
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn messages_that_need_no_more_bytes_come_before_a_reset_or_a_drain() {
+    for is_reset in [true, false] {
+        let (mut test, log) = (TestLoop::new(()), Log::default());
+        let id = serve_counts_slowly(&mut test, log.clone());
+        test.feed(id, &[3]);
+        match is_reset {
+            true => test.reset(id),
+            false => _ = test.with(|cx, _| cx.loop_handle().shutdown_gracefully(ms(0), ms(100))),
+        }
+        test.advance(ms(10));
+        assert_eq!(log.take(), ["3", "2", "1"]);
+    }
+}
+
+#[test]
+fn nothing_more_is_read_while_the_codec_may_have_messages() {
+    let mut test = TestLoop::new(());
+    let id = serve_counts_slowly(&mut test, Log::default());
+    for _ in 0..50 {
+        test.feed(id, &[100]);
+        test.advance(ms(1));
+    }
+    assert_eq!(test.with(|cx, _| cx.channel(id).unwrap().bytes_received()), 1);
+}
+
+#[test]
+fn a_reader_that_waits_is_woken_for_what_another_leaves() {
+    let (mut test, log) = (TestLoop::new(()), Log::default());
+    let events = log.clone();
+    let id = serve(&mut test, Lines::default(), |stream| async move {
+        stream.recv().await?;
+        task::with_loop(|cx, _: &mut ()| cx.channel(stream.id()).map(|mut ch| ch.pause()))?;
+        let other = stream.clone();
+        let waiting = task::spawn(async move { other.recv().await });
+        task::sleep(ms(1)).await;
+        task::with_loop(|cx, _: &mut ()| cx.channel(stream.id()).map(|mut ch| ch.resume()))?;
+        events.add(stream.recv().await?.unwrap().escape_ascii());
+        events.add(waiting.await??.unwrap().escape_ascii());
+        Ok(())
+    });
+    test.feed(id, b"1\n2\n3\n");
+    test.advance(ms(1));
+    assert_eq!(log.take(), ["2", "3"]);
 }
 
 #[test]
@@ -231,6 +287,49 @@ fn a_channel_passes_between_callbacks_and_a_future_by_upgrades() {
 }
 
 #[test]
+fn a_future_can_upgrade_its_channel_and_return() {
+    let mut test = TestLoop::new(());
+    let id = serve(&mut test, Lines::default(), |stream| async move {
+        stream.recv().await?;
+        let (codec, handler) = task::serve(Lines::default(), echo_lines);
+        task::with_loop(|cx, _: &mut ()| {
+            cx.channel(stream.id()).map(|mut ch| ch.upgrade(codec, handler))
+        })
+    });
+    test.feed(id, b"upgrade\nhello\n");
+    assert!(test.output(id) == b"hello\n" && !test.has_output_ended(id));
+}
+
+#[test]
+fn a_future_that_takes_over_after_the_end_of_the_input_learns_of_it() {
+    let mut test = TestLoop::new(());
+    let id = serve(&mut test, Raw, |stream| async move {
+        stream.recv().await?;
+        let (codec, handler) = task::serve(Raw, |stream| async move {
+            assert_eq!((stream.hung_up().await, stream.recv().await?), (HangUp::Fin, None));
+            stream.send(b"heard").await
+        });
+        task::with_loop(|cx, _: &mut ()| {
+            cx.channel(stream.id()).map(|mut ch| ch.upgrade(codec, handler))
+        })
+    });
+    test.end_input(id);
+    assert_eq!(test.output(id), b"heard");
+}
+
+#[test]
+fn closing_a_relayed_stream_ends_the_relay() {
+    let mut test = TestLoop::new(());
+    let id = serve(&mut test, Raw, |stream| async move {
+        let upstream = Stream::connect("backend:1", Raw).await?;
+        task::with_loop(|cx, _: &mut ()| cx.relay(stream.id(), upstream.id()))?;
+        stream.close().await
+    });
+    let (upstream, _) = test.accept().unwrap();
+    assert!(test.has_output_ended(id) && test.has_output_ended(upstream));
+}
+
+#[test]
 fn a_relay_takes_what_no_receive_has_returned_and_outlives_its_streams() {
     let mut test = TestLoop::new(());
     let id = serve(&mut test, Lines::default(), |stream| async move {
@@ -328,6 +427,29 @@ mod starttls {
             stream.send(b"secret").await?;
             stream.recv().await
         })?
+    }
+
+    #[test]
+    fn a_goodbye_that_comes_with_the_handshakes_end_is_heard() {
+        let (mut test, log, mut client) = (TestLoop::new(()), Log::default(), tls::client());
+        let events = log.clone();
+        let id = serve_with(&mut test, &tls::server(), Raw, |stream| async move {
+            events.add(stream.hung_up().await == HangUp::Fin);
+            Ok(())
+        });
+        let send = |test: &mut TestLoop, client: &mut netloop::rustls::ClientConnection| {
+            let mut wire = Vec::new();
+            while client.wants_write() {
+                client.write_tls(&mut wire).unwrap();
+            }
+            test.feed(id, &wire);
+        };
+        send(&mut test, &mut client);
+        client.read_tls(&mut &test.output(id)[..]).unwrap();
+        client.process_new_packets().unwrap();
+        client.send_close_notify();
+        send(&mut test, &mut client);
+        assert_eq!(log.take(), ["true"]);
     }
 
     #[test]

@@ -11,7 +11,6 @@ use std::time::{Duration, Instant};
 
 use socket2::{SockAddr, Socket, Type};
 
-pub use self::paced::Tail;
 use crate::Result;
 use crate::measure::{in_slices, is_quick, micros, repeat, report, slice};
 use crate::process::{Server, Side};
@@ -34,7 +33,18 @@ pub enum Framing {
     Raw,
     /// Four bytes of length, big-endian, come first.
     Length,
+    Varint,
     Lines,
+}
+
+pub fn varint(mut number: usize) -> arrayvec::ArrayVec<u8, 10> {
+    let mut bytes = arrayvec::ArrayVec::new();
+    while number >= 0x80 {
+        bytes.push(number as u8 | 0x80);
+        number >>= 7;
+    }
+    bytes.push(number as u8);
+    bytes
 }
 
 trait Stream: Read + Write {}
@@ -157,6 +167,13 @@ impl<'a> Run<'a> {
             match load.framing {
                 Framing::Raw => {}
                 Framing::Length => frame[..4].copy_from_slice(&(bytes as u32 - 4).to_be_bytes()),
+                Framing::Varint => {
+                    let prefix = (1..)
+                        .map(|width| varint(bytes - width))
+                        .enumerate()
+                        .find(|(index, it)| it.len() == index + 1);
+                    prefix.inspect(|(_, prefix)| frame[..prefix.len()].copy_from_slice(prefix));
+                }
                 Framing::Lines => frame[bytes - 1] = b'\n',
             }
         }

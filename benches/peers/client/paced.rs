@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::{Link, Load, Run, costs};
 use crate::Result;
-use crate::measure::{YARDSTICK, in_slices, micros, pooled, quantile};
+use crate::measure::{in_slices, micros, quantile};
 use crate::process::Server;
 
 /// Connections that send at a steady rate.
@@ -48,18 +48,6 @@ impl<'a> Paced<'a> {
     }
 }
 
-/// A quantile of latencies.
-#[derive(Clone, Copy)]
-pub enum Tail {
-    /// Of a whole trial.
-    Overall(f64),
-    /// Of each slice, whose median leaves out the machine's rare stalls, and any contender's too.
-    Usual(f64),
-}
-
-/// A tail needs many samples, so its slices are this many times as long.
-const TAIL_SLICE: u32 = 5;
-
 impl Load {
     /// Sends `rate` requests a second, and gives the server's CPU time for each.
     pub fn pace(self, server: &Server, rate: u32) -> Result {
@@ -68,31 +56,9 @@ impl Load {
         costs(server, |cost| cost.server_cpu, work)
     }
 
-    /// Gives a quantile of the latencies at `rate` requests a second.
-    pub fn tail_at_rate(self, server: &Server, rate: f64, tail: Tail) -> Result {
+    /// Gives the median latency at `rate` requests a second.
+    pub fn latency(self, server: &Server, rate: u32) -> Result {
         let mut paced = Paced::new(self, server)?;
-        let mut sample = |span| paced.send(rate, TAIL_SLICE * span);
-        match tail {
-            Tail::Overall(share) => pooled(sample, |all| quantile(all, share)),
-            Tail::Usual(share) => in_slices(|span| Ok(quantile(&mut sample(span)?, share))),
-        }
-    }
-
-    /// The same, at a part of the round's yardstick, which is a [`capacity`](Self::capacity).
-    pub fn tail_at_load(self, server: &Server, percent: u32, tail: Tail) -> Result {
-        let rate = std::env::var(YARDSTICK).map_err(|_| format!("{YARDSTICK} must give a rate"))?;
-        self.tail_at_rate(server, rate.parse::<f64>()? * f64::from(percent) / 100.0, tail)
-    }
-
-    /// Gives the most requests a second that a paced client gets through.
-    pub fn capacity(self, server: &Server) -> Result {
-        const BEYOND_REACH: f64 = 400_000.0;
-        let mut paced = Paced::new(self, server)?;
-        let rate = |span| {
-            let start = Instant::now();
-            let count = paced.send(BEYOND_REACH, span / 3)?.len();
-            Ok(vec![count as f64 / start.elapsed().as_secs_f64()])
-        };
-        pooled(rate, |rates| quantile(rates, 0.5))
+        in_slices(|span| Ok(quantile(&mut paced.send(rate.into(), 2 * span)?, 0.5)))
     }
 }

@@ -31,6 +31,33 @@ pub fn lines(work: Duration) -> Result {
     })
 }
 
+pub fn netloop_udp() -> Result {
+    ::netloop::EventLoop::new(())?.block_on(async {
+        let (socket, burst) = (task::Datagrams::bind(super::LOOPBACK)?, super::bursts());
+        println!("{}", socket.local_address());
+        loop {
+            let (request, peer) = socket.recv_from().await?;
+            for data in burst(&request) {
+                socket.send_to(data, &peer).await?;
+            }
+        }
+    })?
+}
+
+pub fn tokio_udp() -> Result {
+    super::tokio::runtime()?.block_on(async {
+        let (socket, burst, mut request) =
+            (tokio::net::UdpSocket::bind(super::LOOPBACK).await?, super::bursts(), [0; 2048]);
+        println!("{}", socket.local_addr()?);
+        loop {
+            let (count, peer) = socket.recv_from(&mut request).await?;
+            for data in burst(&request[..count]) {
+                socket.send_to(data, peer).await?;
+            }
+        }
+    })
+}
+
 #[cfg(feature = "hyper")]
 pub mod web {
     use hyper::server::conn::{http1, http2};

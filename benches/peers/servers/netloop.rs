@@ -5,11 +5,11 @@ use std::marker::PhantomData;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use netloop::codec::{Delimited, FixedLength, LengthField, Lines, Raw, Utf8};
+use netloop::codec::{Delimited, FixedLength, LengthField, Lines, Raw, Utf8, VarintLength};
 use netloop::{
     Address, Channel, ChannelHandle, ChannelId, ChannelOptions, DatagramHandler, DatagramSocket,
-    EventLoop, EventLoopGroup, Handler, LoopOptions, Packet, Pipeline, Scratch, Select, Server,
-    Sink, Stage, Staged,
+    EventLoop, EventLoopGroup, Handler, LoopOptions, Packet, Pipeline, RateLimit, Scratch, Select,
+    Server, Sink, Stage, Staged,
 };
 
 use super::{
@@ -107,6 +107,10 @@ pub(super) fn echo_with(options: ChannelOptions) -> Result {
     serve_on(|server| server.options(options), LOOPBACK, || echoing(Raw))
 }
 
+pub fn limited_echo(rate: u64) -> Result {
+    echo_with(ChannelOptions::new().read_rate(RateLimit::each(rate)))
+}
+
 pub fn unix_echo() -> Result {
     serve_on(|server| server, scratch_path().as_path(), || echoing(Raw))
 }
@@ -132,6 +136,10 @@ pub fn boss() -> Result {
 
 pub fn length_frames() -> Result {
     serve(|| echoing(LengthField::max(MAX_FRAME_BYTES)))
+}
+
+pub fn varint_frames() -> Result {
+    serve(|| echoing(VarintLength::max(MAX_FRAME_BYTES)))
 }
 
 pub fn lines() -> Result {

@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use bytes::{Bytes, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream, UnixListener};
 use tokio::runtime::{Builder, Runtime};
@@ -50,6 +50,22 @@ pub(super) async fn copy(mut stream: impl AsyncRead + AsyncWrite + Unpin, bytes:
 
 pub fn echo(bytes: usize) -> Result {
     serve(|stream| copy(stream, bytes))
+}
+
+/// Sleeps whenever it is more than netloop's 20 ms ahead of the rate.
+pub fn limited_echo(rate: u64) -> Result {
+    serve(|mut stream| async move {
+        let (mut buffer, mut paid_until) = (vec![0; BUFFER_BYTES], tokio::time::Instant::now());
+        while let count @ 1.. = stream.read(&mut buffer).await? {
+            stream.write_all(&buffer[..count]).await?;
+            let now = tokio::time::Instant::now();
+            paid_until = paid_until.max(now) + Duration::from_secs_f64(count as f64 / rate as f64);
+            if paid_until > now + Duration::from_millis(20) {
+                tokio::time::sleep_until(paid_until - Duration::from_millis(10)).await;
+            }
+        }
+        Ok(())
+    })
 }
 
 pub fn two_workers(work: Duration) -> Result {
@@ -112,6 +128,42 @@ where
 
 pub fn length_frames() -> Result {
     serve(|stream| reframe(stream, LengthDelimitedCodec::new(), BytesMut::freeze))
+}
+
+/// tokio-util has no such codec, so this is one as its documentation teaches.
+pub fn varint_frames() -> Result {
+    struct Varint;
+
+    impl Decoder for Varint {
+        type Item = BytesMut;
+        type Error = io::Error;
+
+        fn decode(&mut self, input: &mut BytesMut) -> io::Result<Option<BytesMut>> {
+            let Some(last) = input.iter().take(5).position(|&byte| byte < 0x80) else {
+                return Ok(None);
+            };
+            let len =
+                input[..=last].iter().rfold(0, |len, &byte| len << 7 | usize::from(byte & 0x7f));
+            if input.len() <= last + len {
+                input.reserve(len.min(MAX_FRAME_BYTES) + last + 1 - input.len());
+                return Ok(None);
+            }
+            input.advance(last + 1);
+            Ok(Some(input.split_to(len)))
+        }
+    }
+
+    impl Encoder<BytesMut> for Varint {
+        type Error = io::Error;
+
+        fn encode(&mut self, frame: BytesMut, output: &mut BytesMut) -> io::Result<()> {
+            output.extend_from_slice(&crate::client::varint(frame.len()));
+            output.extend_from_slice(&frame);
+            Ok(())
+        }
+    }
+
+    serve(|stream| reframe(stream, Varint, |frame| frame))
 }
 
 /// `LinesCodec` also checks for UTF-8, so its netloop counterpart does too.

@@ -194,6 +194,7 @@ impl<S> DatagramSocket<'_, S> {
     /// Like [`close`](Self::close), but gives the socket back, in [`CloseReason::Detached`]. The
     /// rest of a batch that has already been received is still delivered. So is all that has arrived,
     /// if the kernel has been merging this socket's bursts: the next owner could not split them.
+    /// What a flood keeps adding meanwhile is dropped.
     pub fn detach(&mut self) {
         self.cx.channels().datagrams.change(self.key, |endpoint| endpoint.end(Fate::Detach));
     }

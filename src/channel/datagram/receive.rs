@@ -30,6 +30,15 @@ fn has_burst(batch: &[Received]) -> bool {
     runs.any(|run| run.len() >= SHORTEST_BURST || run[0].segment_bytes.is_some())
 }
 
+/// Drops what was in the socket's buffer when this began. Under a flood that is the lesser evil: the socket's next
+/// owner is prepared for loss, and not for two datagrams in one.
+fn discard_waiting(socket: &socket::Socket) {
+    /// The least that Linux charges to the buffer for a datagram.
+    const LEAST_CHARGE: usize = 256;
+    let most = socket.recv_buffer_size().unwrap_or(0) / LEAST_CHARGE + 1;
+    _ = (0..most).try_for_each(|_| socket.recv(&mut []).map(drop));
+}
+
 impl<S> Endpoint<S> {
     fn wants_packets(&self) -> bool {
         self.is_open() && !self.is_paused
@@ -79,8 +88,11 @@ impl<S> Context<S> {
             self.receive_last_packets(state, key, is_due);
             let Some(endpoint) = self.endpoint(key).filter(|it| is_due(it)) else { return };
             endpoint.port.set_merging(false);
-            if attempts_left == 0 || !socket::is_ready(endpoint.port.socket(), Interest::READ) {
+            if !socket::is_ready(endpoint.port.socket(), Interest::READ) {
                 return;
+            }
+            if attempts_left == 0 {
+                return discard_waiting(endpoint.port.socket());
             }
             // More has arrived. The kernel reports segment sizes only while merging is on, so turn it
             // back on.

@@ -57,7 +57,8 @@ impl<T: AsFd + Any> AnyFd for T {
     }
 }
 
-type SourceHandler<S> = dyn FnMut(Ready, &mut Context<S>, &mut S) -> io::Result<Next>;
+/// The user's handler, under the loop's guard. It returns nothing for [`Next::Keep`], which is the usual answer.
+type SourceHandler<S> = dyn FnMut(Ready, &mut Context<S>, &mut S) -> Option<io::Result<Next>>;
 
 struct Source<S: 'static> {
     /// Lifted out while it runs.
@@ -166,11 +167,18 @@ impl<S> Context<S> {
             return Err(Rejected::new(error, source));
         }
         let fd = Rc::new(source);
-        let lent = Rc::clone(&fd);
+        let (lent, origin) = (Rc::clone(&fd), Location::caller());
+        // The guard is inside the box, where the compiler can merge it with the handler.
+        let guarded = move |ready, cx: &mut Context<S>, state: &mut S| match cx
+            .guard(origin, |cx| handler(&lent, ready, cx, state))
+        {
+            Ok(Ok(Next::Keep)) => None,
+            outcome => Some(outcome.unwrap_or(Ok(Next::Close))),
+        };
         let key = self.watches.sources.insert(Source {
-            handler: Some(Box::new(move |ready, cx, state| handler(&lent, ready, cx, state))),
+            handler: Some(Box::new(guarded)),
             fd,
-            origin: Location::caller(),
+            origin,
             interest,
             trigger,
             armed: true,
@@ -259,7 +267,7 @@ impl<S> Context<S> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn dispatch_source(&mut self, key: Key, ready: Ready, state: &mut S) {
         let Some(source) = self.watches.sources.get_mut(key) else { return };
         // An earlier handler in this batch may have changed the interest.
@@ -270,23 +278,18 @@ impl<S> Context<S> {
         let Some(mut handler) = source.handler.take() else { return };
         source.armed = source.trigger != Trigger::OneShot;
         self.watches.last_called = Some(key);
-        let (origin, mut change) = (source.origin, None);
-        // The usual answer stays inside the guard: copying a result out would double the cost.
-        let survived = self.guard(origin, |cx| match handler(ready, cx, state) {
-            Ok(Next::Keep) => {}
-            other => change = Some(other),
-        });
+        let change = handler(ready, self, state);
         match self.watches.sources.get_mut(key) {
-            Some(source) => source.handler = Some(handler),
+            // The slot is empty, so nothing is forgotten, and no code is needed to drop it.
+            Some(source) => std::mem::forget(source.handler.replace(handler)),
             None => self.discard(handler),
         }
-        if survived.is_err() {
-            self.close_source(key);
-        } else if let Some(change) = change {
+        if let Some(change) = change {
             self.change_source(key, change);
         }
     }
 
+    #[inline(never)]
     fn change_source(&mut self, key: Key, change: io::Result<Next>) {
         let outcome = match change {
             Ok(Next::Keep) => Ok(()),

@@ -10,11 +10,11 @@ use crate::channel::stream::calls::Channel;
 pub(crate) use crate::channel::stream::handler::{AnyPipeline, encode, typed};
 use crate::channel::stream::handler::{Batch, Stopped};
 use crate::channel::stream::state::{
-    Activity, Call, Hold, Holds, InputEnd, InputStage, Leftover, Origin, Setup,
+    Activity, Call, Hold, Holds, InputEnd, InputStage, Leftover, Origin, OutputStage, Setup,
 };
 use crate::error::{Error, duplicate};
 use crate::event_loop::Context;
-use crate::pipeline::{CloseReason, Event, Input, Layer};
+use crate::pipeline::{CloseReason, Event, HangUp, Input, Layer};
 use crate::sys::AnyBox;
 use crate::table::Key;
 use crate::unwind;
@@ -29,6 +29,14 @@ pub(crate) enum Pulled {
     End,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Unit {
+    Message,
+    /// The same, after bytes have been taken past the codec.
+    MessageAfterBytes,
+    Bytes,
+}
+
 /// Takes one message with the pipeline. Returns whether there was one.
 pub(crate) type Decode<'a> =
     dyn FnMut(&mut AnyBox, &mut Input<'_>, &mut Output<'_>) -> io::Result<bool> + 'a;
@@ -36,17 +44,14 @@ pub(crate) type Put<'a> = dyn FnMut(&mut AnyBox, &mut Output<'_>) -> io::Result<
 
 /// What an owner does to such a channel, without knowing its loop's state type. A stale key is harmless.
 pub(crate) trait PulledChannels {
-    /// `is_replaced` says that bytes have been taken past the codec. After an error nothing more is read, and the
-    /// owner must [`fail`](Self::fail) the channel.
-    fn pull(&mut self, key: Key, is_replaced: bool, decode: &mut Decode<'_>) -> io::Result<Pulled>;
+    /// After an error nothing more is read, and the owner must [`fail`](Self::fail) the channel.
+    fn pull(&mut self, key: Key, unit: Unit, decode: &mut Decode<'_>) -> io::Result<Pulled>;
 
     /// Writes, if the channel is writable. Returns whether it was.
     fn put_if_writable(&mut self, key: Key, put: &mut Put<'_>) -> io::Result<bool>;
 
-    /// Fails if the channel takes no writes.
-    fn check_output(&mut self, key: Key) -> io::Result<()>;
-
-    fn mark(&mut self, key: Key, tag: u64) -> io::Result<()>;
+    /// Returns `false` if there is no need, as the output has ended and all of it has reached the kernel.
+    fn mark(&mut self, key: Key, tag: u64) -> io::Result<bool>;
 
     fn add_layer(&mut self, key: Key, layer: Box<dyn Layer>) -> io::Result<()>;
 
@@ -55,7 +60,10 @@ pub(crate) trait PulledChannels {
 
     fn is_accepted(&mut self, key: Key) -> bool;
 
-    fn is_relayed(&mut self, key: Key) -> bool;
+    /// Whether a relay or another handler has taken it over.
+    fn is_handed_over(&mut self, key: Key) -> bool;
+
+    fn hang_up(&mut self, key: Key) -> Option<HangUp>;
 
     fn local_address(&mut self, key: Key) -> io::Result<Address>;
 
@@ -86,6 +94,15 @@ impl<S> Context<S> {
         }
     }
 
+    /// Fails, with the cause, if the channel takes no writes.
+    fn check_output(&mut self, key: Key) -> io::Result<()> {
+        let mut entry = self.entry(key).ok_or(Error::Closed)?;
+        entry.state().permits(Call::Write).map_err(|closed| {
+            entry.change().outflow.refuse_write();
+            entry.conn.extras().portable.output_error.as_ref().map_or(closed, duplicate)
+        })
+    }
+
     #[inline(always)]
     fn decode_one(
         &mut self,
@@ -113,7 +130,8 @@ impl<S> Context<S> {
     fn pull_decodable(
         &mut self,
         key: Key,
-        is_replaced: bool,
+        was_offered: bool,
+        unit: Unit,
         decode: &mut Decode<'_>,
     ) -> io::Result<Pulled> {
         let conn = self.entry(key).ok_or(Error::Closed)?.conn;
@@ -124,7 +142,7 @@ impl<S> Context<S> {
         let mut batch = Batch {
             bytes,
             is_last: stage == InputStage::EndSeen(InputEnd::Clean),
-            is_replaced: is_replaced || leftover == Leftover::Replaced,
+            is_replaced: unit == Unit::MessageAfterBytes || leftover == Leftover::Replaced,
             max_frame: stream.options.0.max_frame,
             had_message: false,
         };
@@ -159,8 +177,11 @@ impl<S> Context<S> {
         }
         if goes_on {
             entry.conn.stream.state.inflow.put_off_decoding();
+        }
+        // A codec may have more messages that need no more bytes.
+        if goes_on || had_message && unit != Unit::Bytes {
             entry.set_hold(Hold::Pull, true);
-        } else if has_stages && leftover != Leftover::Incomplete {
+        } else if has_stages && was_offered {
             self.pass_event(key, Event::ReadComplete)?;
         }
         match (stage, self.entry(key)) {
@@ -178,27 +199,39 @@ impl<S> Context<S> {
 }
 
 impl<S> PulledChannels for Context<S> {
-    fn pull(&mut self, key: Key, is_replaced: bool, decode: &mut Decode<'_>) -> io::Result<Pulled> {
+    fn pull(&mut self, key: Key, unit: Unit, decode: &mut Decode<'_>) -> io::Result<Pulled> {
         let Some(mut entry) = self.entry(key) else { return Ok(Pulled::Nothing) };
-        if entry.state().inflow.is_held_by(Hold::Pull) {
+        let was_offered = entry.state().inflow.is_held_by(Hold::Pull);
+        if was_offered {
             entry.set_hold(Hold::Pull, false);
+        }
+        if entry.state().inflow.stage() == InputStage::EndDelivered(InputEnd::Clean) {
+            return Ok(Pulled::End);
         }
         if !entry.state().may_decode() || entry.state().life.is(Activity::Relaying) {
             // So that it is offered again, even if the codec's next message needs no more bytes.
             let inflow = &mut entry.conn.stream.state.inflow;
-            if is_replaced {
+            if unit == Unit::MessageAfterBytes {
                 inflow.replace_leftover()
             } else {
                 inflow.put_off_decoding()
             }
             return Ok(Pulled::Nothing);
         }
-        self.pull_decodable(key, is_replaced, decode).inspect_err(|_| {
+        let pulled = self.pull_decodable(key, was_offered, unit, decode).inspect_err(|_| {
             if let Some(mut entry) = self.entry(key) {
                 entry.set_hold(Hold::Pull, true);
                 entry.charge_input(0);
             }
-        })
+        })?;
+        if !was_offered
+            && let Some(mut entry) =
+                self.entry(key).filter(|it| it.state().inflow.is_held_by(Hold::Pull))
+        {
+            // The hold keeps back the offer that other futures may be waiting for.
+            entry.notify(Event::ReadComplete);
+        }
+        Ok(pulled)
     }
 
     fn put_if_writable(&mut self, key: Key, put: &mut Put<'_>) -> io::Result<bool> {
@@ -208,16 +241,17 @@ impl<S> PulledChannels for Context<S> {
         self.check_output(key).map(|()| false)
     }
 
-    fn check_output(&mut self, key: Key) -> io::Result<()> {
-        let mut entry = self.entry(key).ok_or(Error::Closed)?;
-        entry.state().permits(Call::Write).map_err(|closed| {
-            entry.change().outflow.refuse_write();
-            entry.conn.extras().portable.output_error.as_ref().map_or(closed, duplicate)
-        })
-    }
-
-    fn mark(&mut self, key: Key, tag: u64) -> io::Result<()> {
-        self.plain_channel(key)?.mark(tag)
+    fn mark(&mut self, key: Key, tag: u64) -> io::Result<bool> {
+        let entry = self.entry(key).ok_or(Error::Closed)?;
+        let has_ended = matches!(
+            entry.state().outflow.stage(),
+            OutputStage::Finishing | OutputStage::SayingGoodbye | OutputStage::Finished
+        );
+        if has_ended && entry.conn.backlog() == 0 && !entry.state().outflow.owes_replies() {
+            return Ok(false);
+        }
+        self.check_output(key)?;
+        self.plain_channel(key)?.mark(tag).map(|()| true)
     }
 
     fn add_layer(&mut self, key: Key, layer: Box<dyn Layer>) -> io::Result<()> {
@@ -237,8 +271,14 @@ impl<S> PulledChannels for Context<S> {
         self.entry(key).is_some_and(|entry| entry.state().life.origin() == Origin::Accepted)
     }
 
-    fn is_relayed(&mut self, key: Key) -> bool {
-        self.entry(key).is_some_and(|entry| entry.state().life.is(Activity::Relaying))
+    fn is_handed_over(&mut self, key: Key) -> bool {
+        let state = self.entry(key).map(|entry| *entry.state());
+        state
+            .is_some_and(|it| it.life.is(Activity::Relaying) || it.inflow.is_held_by(Hold::Upgrade))
+    }
+
+    fn hang_up(&mut self, key: Key) -> Option<HangUp> {
+        self.entry(key)?.state().inflow.hang_up()
     }
 
     fn local_address(&mut self, key: Key) -> io::Result<Address> {

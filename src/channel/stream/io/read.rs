@@ -54,6 +54,10 @@ impl<S> Context<S> {
             && let Some(mut entry) = self.entry(key)
             && !entry.state().inflow.awaits_turn()
         {
+            if entry.state().inflow.is_held_by(Hold::Pull) {
+                // Input is waiting now, so the channel must stop asking to read.
+                entry.change().inflow.put_off_decoding();
+            }
             entry.renew_registration_later();
         }
     }

@@ -21,7 +21,7 @@ pub(crate) enum Hold {
     Named,
     /// By `pause_for_reply`.
     Reply,
-    /// Its owner pulls messages, and has yet to take what has come.
+    /// Its owner pulls messages, and has yet to find that there is none left.
     Pull,
     /// By `offload_in_order`.
     Job,
@@ -248,6 +248,14 @@ impl Inflow {
                 | (Peer::Untold(HangUp::Fin) | Peer::Told(HangUp::Fin), HangUp::Reset)
         ) {
             self.peer = Peer::Untold(how);
+        }
+    }
+
+    #[cfg(feature = "async")]
+    pub(crate) fn hang_up(self) -> Option<HangUp> {
+        match self.peer {
+            Peer::Present => None,
+            Peer::Untold(how) | Peer::Told(how) => Some(how),
         }
     }
 

@@ -23,7 +23,7 @@ use crate::pipeline::HangUp;
 use crate::sys::Interest;
 
 /// Holds that only user code releases, and so perhaps never.
-const USERS_HOLDS: Holds = Holds::of([Hold::Pause, Hold::Named, Hold::Reply, Hold::Pull]);
+const USERS_HOLDS: Holds = Holds::of([Hold::Pause, Hold::Named, Hold::Reply]);
 
 /// Holds that a drain does not wait for.
 const PLAIN_PAUSES: Holds = Holds::of([Hold::Pause, Hold::Named]);
@@ -155,7 +155,12 @@ impl State {
             return interest;
         }
         // `on_open` comes within a turn, and waiting for it would cost a change of interest.
-        if self.wants_bytes_despite(const { Holds::of([Hold::Open]) }, false) {
+        // Likewise, an owner that has pulled all the bytes usually comes back before more arrive.
+        let ignored = match inflow.has_undecoded() {
+            true => const { Holds::of([Hold::Open]) },
+            false => const { Holds::of([Hold::Open, Hold::Pull]) },
+        };
+        if self.wants_bytes_despite(ignored, false) {
             interest = Interest::READ;
         } else if life.is_open() && inflow.is_peer_present() && !inflow.awaits_turn() {
             interest = Interest::INPUT_END;
@@ -238,7 +243,7 @@ impl State {
             InputStage::EndDelivered(input_end) => end(input_end == InputEnd::Clean),
             InputStage::EndSeen(_) if !inflow.is_held() => None,
             InputStage::EndSeen(InputEnd::Unclean)
-                if buffers.has_input && inflow.has_undecoded() =>
+                if buffers.has_input && inflow.has_undecoded() || inflow.is_held_by(Hold::Pull) =>
             {
                 None
             }

@@ -37,6 +37,12 @@ const TRANSITIONS: &[fn(&mut State)] = &[
     |it| _ = it.inflow.release(Hold::Pause),
     |it| {
         if it.may_decode() {
+            it.inflow.hold(Hold::Pull);
+        }
+    },
+    |it| _ = it.inflow.release(Hold::Pull),
+    |it| {
+        if it.may_decode() {
             it.inflow.hold(Hold::TurnInBatch);
         }
     },
