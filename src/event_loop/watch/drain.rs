@@ -16,7 +16,7 @@ pub(super) enum AtShutdown<S: 'static> {
     /// It is closed as the drain begins, as a listener is.
     Closes,
     /// The drain waits for it. The hook is gone once it has run.
-    Drains(Option<LocalTask<S>>),
+    Drains(Option<Box<LocalTask<S>>>),
 }
 
 impl<S> AtShutdown<S> {
@@ -78,7 +78,7 @@ impl<S> Context<S> {
         self.check_owner(id.owner)?;
         self.watches.sources.get(id.key).ok_or(Error::Closed)?;
         let hook = match self.is_serving() {
-            true => Some(LocalTask::new(hook)),
+            true => Some(Box::new(LocalTask::new(hook))),
             false => self.execute(hook).map(|()| None)?,
         };
         let old = self.watches.set_at_shutdown(id.key, AtShutdown::Drains(hook));
@@ -96,7 +96,7 @@ impl<S> Context<S> {
             match self.watches.sources.get_mut(key).map(|source| &mut source.at_shutdown) {
                 Some(AtShutdown::Closes) => self.close_source(key),
                 Some(AtShutdown::Drains(hook)) => {
-                    hook.take().into_iter().for_each(|hook| self.run_local(hook, state));
+                    hook.take().into_iter().for_each(|hook| self.run_local(*hook, state));
                 }
                 _ => {}
             }
