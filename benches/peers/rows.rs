@@ -385,8 +385,7 @@ fn codecs(cases: &mut Vec<Case>) {
         ("fixed", Framing::Raw, netloop::fixed_length, tokio::fixed_length),
     ];
     for (name, framing, ours, theirs) in codecs {
-        // With a whole number of pages, each copy would have the same alignment, which can double its cost on AMD.
-let (small, large) = (pipelined(16, framing), Load { framing, ..load(1, MIB + 1001) });
+        let (small, large) = (pipelined(16, framing), Load { framing, ..load(1, MIB + 1001) });
         // Only a codec that searches could be slowed by a frame's coming in pieces.
         let in_pieces = (framing == Framing::Lines).then_some(Load { piece: 1400, ..large });
         for load in [Load { frames: 256, ..small }, large].into_iter().chain(in_pieces) {

@@ -38,7 +38,7 @@ pub use self::metrics::{Failures, Phase, Snapshot};
 pub(crate) use self::offload::{Admission, OffloadId};
 pub use self::options::LoopOptions;
 pub(crate) use self::shedding::Shedding;
-pub(crate) use self::slice::{Slice, Trust, Worker};
+pub(crate) use self::slice::{Slice, Worker};
 pub use self::tasks::{Task, TaskQueue, WhenFull};
 pub use self::timers::{Scheduled, TimerId};
 pub use self::turn::EventLoop;

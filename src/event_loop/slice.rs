@@ -41,7 +41,7 @@ pub(crate) struct Slice {
     /// [`Time::NEVER`] until the clock has been read for it.
     ends: Time,
     looked_at: Time,
-    has_looked: bool,
+
     stride: u32,
     steps_to_look: u32,
 }
@@ -51,15 +51,7 @@ impl Slice {
     #[inline]
     pub(crate) fn new(worker: Worker, length: Duration) -> Slice {
         let (ends, looked_at) = (Time::NEVER, Time::default());
-        Slice {
-            worker,
-            length_ns: nanos(length),
-            ends,
-            looked_at,
-            has_looked: false,
-            stride: 1,
-            steps_to_look: 1,
-        }
+        Slice { worker, length_ns: nanos(length), ends, looked_at, stride: 1, steps_to_look: 1 }
     }
 
     #[inline]
@@ -80,31 +72,6 @@ impl Slice {
     #[inline]
     pub(super) fn take_stride(&mut self) -> usize {
         std::mem::replace(&mut self.steps_to_look, 1) as usize
-    }
-}
-
-/// Kept by work that comes in short runs, such as a channel's batches: how many more may skip the
-/// reading after their first step, since the last that was timed had quick steps. That is worth 2% of a
-/// batch of 16 small requests.
-#[derive(Default)]
-pub(crate) struct Trust(u8);
-
-impl Trust {
-    const RUNS: u8 = 15;
-
-    #[inline]
-    pub(crate) fn lend_to(&mut self, slice: &mut Slice) {
-        if self.0 > 0 && !slice.has_looked && slice.stride == 1 {
-            self.0 -= 1;
-            (slice.stride, slice.steps_to_look) = (STRIDE_GROWTH, STRIDE_GROWTH);
-        }
-    }
-
-    #[inline]
-    pub(crate) fn learn_from(&mut self, slice: &Slice) {
-        if slice.has_looked {
-            self.0 = if slice.stride >= STRIDE_GROWTH { Trust::RUNS } else { 0 };
-        }
     }
 }
 
@@ -206,19 +173,6 @@ impl<S> Context<S> {
         self.is_spent(slice) && !self.renew_if_alone(slice)
     }
 
-    /// Called before each ready channel. Replies are sent about twice in a slice: sending each at
-    /// once costs 2% more, and much later their sockets have left the cache.
-    #[inline(always)]
-    pub(super) fn send_replies_if_due(&mut self, slice: &mut Option<Slice>) {
-        let Some(slice) = slice else {
-            return *slice = Some(Slice::new(Worker::Flush, self.slice_length() / 2));
-        };
-        if self.is_spent(slice) {
-            self.send_replies();
-            slice.begin_at(self.read_clock());
-        }
-    }
-
     /// For a slice that begins now, inside a callback.
     pub(crate) fn begin_slice_within_step(&self) -> Slice {
         let mut slice = Slice::new(Worker::Socket, self.slice_length());
@@ -258,7 +212,7 @@ impl<S> Context<S> {
         let fitting = (steps * gap).div_ceil(now.0.saturating_sub(before.0).max(1));
         let longest = (slice.stride * STRIDE_GROWTH).min(LONGEST_STRIDE);
         slice.stride = fitting.clamp(1, longest.into()) as u32;
-        (slice.steps_to_look, slice.looked_at, slice.has_looked) = (slice.stride, now, true);
+        (slice.steps_to_look, slice.looked_at) = (slice.stride, now);
         if !has_begun {
             slice.begin_at(now);
         }

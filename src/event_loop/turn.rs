@@ -257,7 +257,7 @@ impl<S> EventLoop<S> {
                 (_, None) => {}
             }
         }
-        let (mut slice, mut count) = (None, self.keys.len());
+        let mut count = self.keys.len();
         for (token, ready) in self.keys.iter() {
             match (Key::from_token(token), cx.upper.hooks()) {
                 ((watch::TAG, key), _) => {
@@ -265,7 +265,6 @@ impl<S> EventLoop<S> {
                     cx.dispatch_source(key, ready, state);
                 }
                 ((tag @ (1 | 2), key), Some(hooks)) => {
-                    cx.send_replies_if_due(&mut slice);
                     hooks.ready(cx, state, tag, key, ready);
                 }
                 // The selector's own keys have done their job by ending the wait.

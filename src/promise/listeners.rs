@@ -54,7 +54,12 @@ impl<T> Listeners<T> {
     }
 
     /// The original's first, and then the clones' in the order in which those were made.
-    pub(super) fn take(&mut self) -> impl Iterator<Item = Listener<T>> + use<T> {
-        self.original.take().into_iter().chain(std::mem::take(&mut self.clones).into_values())
+    pub(super) fn take(&mut self) -> (Option<Listener<T>>, Vec<Listener<T>>) {
+        let clones = if self.clones.is_empty() {
+            Vec::new()
+        } else {
+            std::mem::take(&mut self.clones).into_values().collect()
+        };
+        (self.original.take(), clones)
     }
 }

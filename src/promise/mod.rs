@@ -86,20 +86,24 @@ impl<T> Slot<T> {
             return None;
         }
         let before = mem::replace(&mut state.progress, outcome);
-        let listeners = state.listeners.take();
+        let (original, clones) = state.listeners.take();
         drop(state);
         self.done.store(true, Ordering::Release);
-        for listener in listeners {
-            match listener {
-                Listener::Thread => self.resolved.notify_all(),
-                Listener::Future(waker) => unwind::catch_and_log("a waker", || waker.wake()),
-                Listener::Callback(callback) => {
-                    let Some(result) = lock(&self.state).take_result() else { continue };
-                    unwind::catch_and_log("a promise's listener", || callback(result));
-                }
+        original.into_iter().for_each(|listener| self.tell(listener));
+        clones.into_iter().for_each(|listener| self.tell(listener));
+        Some(before)
+    }
+
+    #[inline]
+    fn tell(&self, listener: Listener<T>) {
+        match listener {
+            Listener::Thread => self.resolved.notify_all(),
+            Listener::Future(waker) => unwind::catch_and_log("a waker", || waker.wake()),
+            Listener::Callback(callback) => {
+                let Some(result) = lock(&self.state).take_result() else { return };
+                unwind::catch_and_log("a promise's listener", || callback(result));
             }
         }
-        Some(before)
     }
 }
 

@@ -16,7 +16,7 @@ const LONGEST_DELAY: Duration = Duration::from_secs(100 * 365 * 24 * 3600);
 
 #[derive(Clone, Copy, Debug)]
 enum Due {
-    /// It was made outside the loop, whose clock may be manual.
+    /// The loop's clock, which may be manual, has not been read for it yet.
     AfterFirstPoll(Duration),
     At(Instant),
 }
@@ -95,13 +95,16 @@ impl fmt::Debug for Sleep {
     }
 }
 
-/// Waits for `future`, for at most `limit` from the first poll.
+/// Waits for `future`, for at most `limit` from when it is first pending.
 ///
 /// # Errors
 ///
 /// [`TimedOut`](io::ErrorKind::TimedOut), and the future is dropped.
 pub async fn timeout<F: IntoFuture>(limit: Duration, future: F) -> io::Result<F::Output> {
-    let (mut future, mut limit) = (pin!(future.into_future()), sleep(limit));
+    let (mut future, mut limit) = (
+        pin!(future.into_future()),
+        Sleep { due: Due::AfterFirstPoll(limit.min(LONGEST_DELAY)), alarm: None },
+    );
     let mut has_yielded = false;
     poll_fn(|task| {
         if let Poll::Ready(output) = future.as_mut().poll(task) {

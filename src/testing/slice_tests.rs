@@ -179,17 +179,9 @@ fn a_channel_that_was_quick_is_sliced_once_it_turns_slow() {
     send(&peer, 10);
     rig.turns(1);
     rig.0.channel(id).unwrap().handler_mut::<Echo>().unwrap().1 = 500;
-    let times: Vec<u64> = (0..17)
-        .map(|_| {
-            send(&peer, 8);
-            let time = time_of(&rig.turns(1), "line");
-            rig.turns(8);
-            time
-        })
-        .collect();
-    assert!(times[16] <= 1000, "{times:?}");
     send(&peer, 8);
-    rig.turns(1);
+    let time = time_of(&rig.turns(1), "line");
+    assert!(time <= 1000, "{time}");
     rig.assert_answers_at_once(&quiet, 400);
 }
 

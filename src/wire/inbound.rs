@@ -15,6 +15,11 @@ const LONGEST_COPIED_REMAINDER: usize = 16 * 1024;
 /// A read buffer that has doubled once.
 const LARGEST_ORDINARY: usize = 2 * (READ_BYTES + LONGEST_COPIED_REMAINDER);
 
+/// Unused bytes at the start of a buffer for large frames. glibc puts such a buffer 16 bytes into a page, and on
+/// AMD's cores the kernel's copy is four times slower when its target is just ahead of its source within a page.
+/// This halves the cost of a frame of 1 MiB there.
+const LEAD_IN: usize = 2032;
+
 #[derive(Default)]
 pub(crate) struct Inbound {
     bytes: Vec<u8>,
@@ -42,7 +47,8 @@ impl Inbound {
     #[inline]
     pub(crate) fn appendable(&mut self) -> &mut Vec<u8> {
         if self.decoded > 0 {
-            self.bytes.drain(..std::mem::take(&mut self.decoded));
+            let unused = if self.is_swollen() { self.decoded.min(LEAD_IN) } else { 0 };
+            self.bytes.drain(unused..std::mem::replace(&mut self.decoded, unused));
         }
         &mut self.bytes
     }
@@ -92,7 +98,10 @@ impl InboundSpares {
             |kept: &Inbound| kept.pending().len() >= READ_BYTES && !kept.is_swollen();
         let (mut buffer, remainder) = match kept {
             Some(kept) if is_large_frame(&kept) && !self.swollen.is_empty() => {
-                (self.swollen.take(), Some(kept))
+                let mut buffer = self.swollen.take();
+                buffer.bytes.resize(LEAD_IN, 0);
+                buffer.decoded = LEAD_IN;
+                (buffer, Some(kept))
             }
             Some(kept) if kept.is_read_buffer() => return kept,
             kept => (self.read_buffers.take(), kept),

@@ -54,7 +54,7 @@ use super::memory::{Account, Charge, Side, Usage};
 use super::phase::Phase;
 use super::{Channels, STREAM_TAG, Traffic};
 use crate::error::Error;
-use crate::event_loop::{Clock, CoarseTime, Context, Time, TimerId, Trust};
+use crate::event_loop::{Clock, CoarseTime, Context, Time, TimerId};
 use crate::pipeline::{CloseReason, Layers, ScratchBuffers};
 use crate::sys::Selector;
 use crate::sys::zero_copy::SplicePipe;
@@ -144,7 +144,7 @@ struct Conn<S: 'static> {
     sent_directly_in: u16,
     /// How many slices it has waited for. It wraps.
     slices_waited: u8,
-    trust: Trust,
+
     burst: Burst,
 }
 
@@ -364,7 +364,7 @@ impl<S> Conn<S> {
             notices: QueuedNotices::default(),
             sent_directly_in: u16::MAX,
             slices_waited: 0,
-            trust: Trust::default(),
+
             burst: Burst::default(),
         }
     }

@@ -209,7 +209,7 @@ impl<S> Reader<'_, S> {
         if !entry.state().may_decode() {
             return entry.keep(buffer, Stopped::Held, received);
         }
-        entry.conn.trust.lend_to(&mut self.slice);
+
         let mut batch = Batch {
             bytes: buffer.pending(),
             is_last,
@@ -241,7 +241,7 @@ impl<S> Reader<'_, S> {
         let taken = buffer.pending().len() - batch.bytes.len();
         buffer.consume(taken);
         let mut entry = self.cx.entry(key).expect(STILL_THERE);
-        entry.conn.trust.learn_from(&self.slice);
+
         if had_message || taken > 0 && entry.conn.relays_to().is_some() {
             entry.note_activity();
         }
