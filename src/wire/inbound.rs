@@ -18,7 +18,7 @@ const LARGEST_ORDINARY: usize = 2 * (READ_BYTES + LONGEST_COPIED_REMAINDER);
 /// Unused bytes at the start of a buffer for large frames. glibc puts such a buffer 16 bytes into a page, and on
 /// AMD's cores the kernel's copy is four times slower when its target is just ahead of its source within a page.
 /// This halves the cost of a frame of 1 MiB there.
-const LEAD_IN: usize = 2032;
+const LEAD_IN: usize = 48;
 
 #[derive(Default)]
 pub(crate) struct Inbound {

@@ -22,7 +22,8 @@ use crate::spin::spin_while;
 use crate::sys::{self, ReadyKeys, Wait};
 
 /// How long the loop leaves a busy queue alone. Looking again at once would pull its cache lines
-/// from the producer for every task, and cut the rate tenfold.
+/// from the producer for every task, which costs a tenth of the rate between near cores and far more
+/// between distant ones.
 const STAY_OFF_QUEUE: Duration = Duration::from_micros(1);
 
 /// A batch this large has already spread the cost of those cache lines.
