@@ -115,7 +115,9 @@ impl<C> Session<C> {
 impl<S: 'static, C: Pipeline> Handler<S> for Session<C> {
     type Codec = C;
 
-    const IS_PULLED: bool = true;
+    fn is_pulled(&self) -> bool {
+        true
+    }
 
     fn on_open(&mut self, ch: &mut Channel<'_, C::Out, S>, state: &mut S) -> io::Result<()> {
         self.come_up(ch, state)

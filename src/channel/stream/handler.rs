@@ -49,7 +49,10 @@ pub trait Handler<S: 'static = ()>: 'static {
     /// Whether the channel's owner pulls messages from it. `on_read` is then never called, and `on_read_complete`
     /// says that there may be some.
     #[doc(hidden)]
-    const IS_PULLED: bool = false;
+    #[inline(always)]
+    fn is_pulled(&self) -> bool {
+        false
+    }
 
     /// The channel is connected. This comes before any message.
     fn on_open(&mut self, ch: &mut Channel<'_, Out<Self, S>, S>, state: &mut S) -> io::Result<()> {
@@ -431,7 +434,7 @@ impl<S: 'static, H: Handler<S>> AnyHandler<S> for H {
         scratch: &mut ScratchBuffers,
         slice: &mut Slice,
     ) -> io::Result<Stopped> {
-        if H::IS_PULLED {
+        if self.is_pulled() {
             return Ok(cx.offer_input(key, batch));
         }
         cx.streams().common.has_more_input = true;
@@ -476,7 +479,7 @@ impl<S: 'static, H: Handler<S>> AnyHandler<S> for H {
         key: Key,
         event: Event,
     ) -> io::Result<()> {
-        let has_stages = match H::IS_PULLED {
+        let has_stages = match self.is_pulled() {
             // The stages hear of a batch's end when it has been pulled.
             true => !matches!(event, Event::ReadComplete),
             false => H::Codec::HAS_STAGES,
