@@ -104,12 +104,12 @@ fn every_setting() -> Vec<Setting> {
 }
 
 #[test]
-fn every_pair_of_operations_keeps_the_rules() {
+fn pairs_of_operations_keep_the_rules() {
     enumerate(2, &every_setting());
 }
 
 #[test]
-fn every_triple_of_operations_keeps_the_rules() {
+fn triples_of_operations_keep_the_rules() {
     let few = [
         Setting {
             start: Start::Accepted,
@@ -130,7 +130,9 @@ fn every_triple_of_operations_keeps_the_rules() {
 
 fn enumerate(depth: u32, settings: &[Setting]) {
     let count = OPERATIONS.len();
-    for number in 0..count.pow(depth) {
+    // A prime, so that a sample has every operation in every position.
+    let stride = if crate::setting("NETLOOP_MODEL_EVERY_SEQUENCE").is_some() { 1 } else { 13 };
+    for number in (0..count.pow(depth)).step_by(stride) {
         let digit = |place| OPERATIONS[number / count.pow(place) % count];
         let sequence: Vec<Operation> = (0..depth).rev().map(digit).collect();
         for &setting in settings {
