@@ -67,7 +67,7 @@ pub use bootstrap::{
 pub use bytes::Bytes;
 pub use channel::{
     Channel, ChannelHandle, ChannelId, ChannelOptions, DatagramHandler, DatagramId,
-    DatagramOptions, DatagramPeer, DatagramSocket, Handler, Out, Packet, RateLimit, Reply,
+    DatagramOptions, DatagramPeer, DatagramSocket, Handler, OutMessage, Packet, RateLimit, Reply,
 };
 pub use error::{Error, Rejected};
 pub use event_loop::{

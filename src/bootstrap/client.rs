@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::{fmt, io};
 
 use super::Workers;
-use crate::channel::{ChannelHandle, ChannelId, ChannelOptions, Handler, Out};
+use crate::channel::{ChannelHandle, ChannelId, ChannelOptions, Handler, OutMessage};
 use crate::event_loop::Context;
 use crate::group::GroupHandle;
 use crate::promise::Promise;
@@ -63,7 +63,7 @@ impl<S> Client<S> {
         &self,
         address: impl Into<Address>,
         make: impl FnOnce() -> (H::Codec, H) + Send + 'static,
-    ) -> Promise<ChannelHandle<Out<H, S>, S>> {
+    ) -> Promise<ChannelHandle<OutMessage<H, S>, S>> {
         let address = address.into();
         self.open(make, |cx, options, codec, handler| {
             cx.connect_with(address, options, codec, handler)
@@ -76,7 +76,7 @@ impl<S> Client<S> {
         &self,
         socket: impl Into<OwnedFd>,
         make: impl FnOnce() -> (H::Codec, H) + Send + 'static,
-    ) -> Promise<ChannelHandle<Out<H, S>, S>> {
+    ) -> Promise<ChannelHandle<OutMessage<H, S>, S>> {
         let socket = socket.into();
         self.open(make, |cx, options, codec, handler| {
             cx.register_with(socket, options, codec, handler)
@@ -92,10 +92,10 @@ impl<S> Client<S> {
             &ChannelOptions,
             H::Codec,
             H,
-        ) -> io::Result<ChannelId<Out<H, S>>>
+        ) -> io::Result<ChannelId<OutMessage<H, S>>>
         + Send
         + 'static,
-    ) -> Promise<ChannelHandle<Out<H, S>, S>> {
+    ) -> Promise<ChannelHandle<OutMessage<H, S>, S>> {
         let (worker, options) = (self.workers.any(), self.options.clone());
         let (promise, resolver) = Promise::new(Some(worker.id()));
         let queued = worker.execute(move |cx, _| {
@@ -120,7 +120,7 @@ impl<S> GroupHandle<S> {
         &self,
         socket: impl Into<OwnedFd>,
         make: impl FnOnce() -> (H::Codec, H) + Send + 'static,
-    ) -> Promise<ChannelHandle<Out<H, S>, S>> {
+    ) -> Promise<ChannelHandle<OutMessage<H, S>, S>> {
         Client::new(self).register(socket, make)
     }
 }

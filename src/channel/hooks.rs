@@ -76,6 +76,14 @@ impl<S> Hooks<S> for ChannelHooks {
         cx.channels().datagrams.drain();
     }
 
+    fn is_delivering(&self, cx: &mut Context<S>) -> bool {
+        cx.is_delivering_for_drain()
+    }
+
+    fn tell_of_drain(&self, cx: &mut Context<S>) {
+        cx.let_streams_be_told();
+    }
+
     fn open_count(&self, cx: &Context<S>) -> usize {
         cx.existing_channels().map_or(0, Channels::count)
     }

@@ -28,7 +28,7 @@ use self::stream::Streams;
 #[cfg(feature = "async")]
 pub(crate) use self::stream::pull;
 pub use self::stream::{
-    Channel, ChannelHandle, ChannelId, ChannelOptions, Handler, Out, RateLimit, Reply,
+    Channel, ChannelHandle, ChannelId, ChannelOptions, Handler, OutMessage, RateLimit, Reply,
 };
 pub(crate) use self::stream::{Movable, Movables, Permit, Permits, StandIn};
 use crate::event_loop::Context;

@@ -30,6 +30,12 @@ pub(crate) trait Hooks<S> {
     /// The drain has begun.
     fn drain(&self, cx: &mut Context<S>);
 
+    /// Whether input that had arrived before the drain is still being delivered.
+    fn is_delivering(&self, cx: &mut Context<S>) -> bool;
+
+    /// That input has had its effects, on every loop of the group, so handlers may be told to drain.
+    fn tell_of_drain(&self, cx: &mut Context<S>);
+
     /// How many things a graceful shutdown must still wait for.
     fn open_count(&self, cx: &Context<S>) -> usize;
 

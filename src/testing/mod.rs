@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::network::{Network, Pipe};
-use crate::channel::{ChannelId, ChannelOptions, Handler, Out};
+use crate::channel::{ChannelId, ChannelOptions, Handler, OutMessage};
 use crate::event_loop::{Clock, Context, EventLoop, LoopOptions, Select};
 use crate::sync::{Mutex, lock};
 use crate::wire::{Address, MemoryPipe, TestDatagram, Transport};
@@ -73,7 +73,11 @@ impl<S> TestLoop<S> {
     }
 
     /// Opens a channel, as if it had been accepted.
-    pub fn open<H: Handler<S>>(&mut self, codec: H::Codec, handler: H) -> ChannelId<Out<H, S>> {
+    pub fn open<H: Handler<S>>(
+        &mut self,
+        codec: H::Codec,
+        handler: H,
+    ) -> ChannelId<OutMessage<H, S>> {
         self.open_with(&ChannelOptions::new(), codec, handler)
     }
 
@@ -84,7 +88,7 @@ impl<S> TestLoop<S> {
         options: &ChannelOptions,
         codec: H::Codec,
         handler: H,
-    ) -> ChannelId<Out<H, S>> {
+    ) -> ChannelId<OutMessage<H, S>> {
         options.check().and_then(|()| self.event_loop.check_open()).expect("cannot open a channel");
         let pipe = Arc::new(Mutex::new(MemoryPipe::new()));
         let transport = Transport::Memory(Arc::clone(&pipe));

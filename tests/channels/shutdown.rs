@@ -260,3 +260,51 @@ fn a_channel_whose_job_outlasts_the_shutdown_is_cut_and_not_failed() {
     assert_eq!(drained_and_cut(resolve(live.group.shutdown_gracefully(ms(0), ms(20)))), (0, 1));
     assert_eq!((live.log.events(), read_to_reset(peer)), (vec![Open, Closed(Shutdown)], vec![]));
 }
+
+/// Passes each line on to every member of every loop.
+struct Member;
+
+type Room = Vec<netloop::ChannelId>;
+
+impl netloop::Handler<Room> for Member {
+    type Codec = Lines;
+
+    fn on_read(
+        &mut self,
+        ch: &mut netloop::Channel<[u8], Room>,
+        room: &mut Room,
+        line: &[u8],
+    ) -> std::io::Result<()> {
+        if line == b"join" {
+            room.push(ch.id());
+            return ch.write(line);
+        }
+        for each in ch.group().iter().flatten() {
+            ch.execute_on(each, |cx, room| {
+                room.iter().for_each(|&id| _ = cx.channel(id).map(|mut ch| ch.write(b"x")))
+            })?;
+        }
+        Ok(())
+    }
+}
+
+#[test]
+fn input_that_had_arrived_reaches_the_channels_that_it_is_passed_on_to() {
+    const LINES: usize = 10_000;
+    for threads in [1, 2, 3] {
+        let group = EventLoopGroup::builder().threads(threads).build_with(|_| Room::new()).unwrap();
+        let listener =
+            resolve(Server::new(&group).bind("127.0.0.1:0", |_| (Lines::default(), Member)))
+                .unwrap();
+        let mut members = [(); 3].map(|()| connect(address_of(&listener)));
+        members.iter().for_each(|member| assert_echoes(member, b"join\n"));
+        let stalled: Vec<_> = group.loops().iter().map(crate::common::stall).collect();
+        members[0].write_all(&[b'\n'; LINES]).unwrap();
+        let report = group.shutdown_gracefully(ms(0), 2 * PATIENCE);
+        drop(stalled);
+        for member in members {
+            assert_eq!(read_to_end(member).len(), 2 * LINES);
+        }
+        assert_eq!(drained_and_cut(resolve(report)), (3, 0));
+    }
+}

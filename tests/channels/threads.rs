@@ -152,6 +152,29 @@ fn tasks_for_a_loop_that_is_behind_hold_their_channel_and_keep_their_order() {
     wait_until("all have run, in order", || test.run() && DONE.load(Ordering::SeqCst) == 5000);
 }
 
+#[test]
+fn large_messages_for_a_loop_that_is_behind_hold_their_channel_sooner() {
+    let other = group_of(1);
+    let (target, _stalled) = (other[0].clone(), crate::common::stall(&other[0]));
+    let (mut test, id, log) = simulate(defaults(), FixedLength::new(MIB / 2), move |ch, seen| {
+        if let Message(_) = seen {
+            ch.execute_on(&target, |_, _| ())?;
+        }
+        Ok(())
+    });
+    test.feed(id, &vec![0; 8 * MIB]);
+    assert_eq!(log.messages().len(), 9);
+}
+
+#[test]
+fn handles_are_equal_if_they_are_of_one_channel() {
+    let mut test = netloop::TestLoop::new(());
+    let ids = [(); 2].map(|()| test.open(netloop::codec::Raw, crate::common::Echo));
+    let handles =
+        [0, 0, 1].map(|index| test.with(|cx, _| cx.channel(ids[index]).unwrap().channel_handle()));
+    assert!(handles[0] == handles[1] && handles[0] != handles[2]);
+}
+
 /// Answers each line with the index of its loop, and then moves to the next.
 struct Nomad(Vec<LoopHandle>, Log);
 

@@ -4,6 +4,7 @@ use std::any::{Any, TypeId};
 use std::io;
 
 use super::calls::Channel;
+use super::holds::Forwarded;
 use super::state::{Activity, Hold};
 use crate::error::{Error, invalid};
 use crate::event_loop::{Context, Slice};
@@ -13,7 +14,7 @@ use crate::table::Key;
 use crate::wire::Output;
 
 /// The type of message that the handler `H` writes.
-pub type Out<H, S = ()> = <<H as Handler<S>>::Codec as Pipeline>::Out;
+pub type OutMessage<H, S = ()> = <<H as Handler<S>>::Codec as Pipeline>::Out;
 
 /// What a stream channel does, on a loop whose state is `S`.
 ///
@@ -55,14 +56,18 @@ pub trait Handler<S: 'static = ()>: 'static {
     }
 
     /// The channel is connected. This comes before any message.
-    fn on_open(&mut self, ch: &mut Channel<'_, Out<Self, S>, S>, state: &mut S) -> io::Result<()> {
+    fn on_open(
+        &mut self,
+        ch: &mut Channel<'_, OutMessage<Self, S>, S>,
+        state: &mut S,
+    ) -> io::Result<()> {
         Ok(())
     }
 
     /// A message has arrived.
     fn on_read(
         &mut self,
-        ch: &mut Channel<'_, Out<Self, S>, S>,
+        ch: &mut Channel<'_, OutMessage<Self, S>, S>,
         state: &mut S,
         message: <Self::Codec as Pipeline>::In<'_>,
     ) -> io::Result<()>;
@@ -71,17 +76,17 @@ pub trait Handler<S: 'static = ()>: 'static {
     /// do. This comes in that frame's place, so a reply to it keeps its order.
     fn on_frame_skipped(
         &mut self,
-        ch: &mut Channel<'_, Out<Self, S>, S>,
+        ch: &mut Channel<'_, OutMessage<Self, S>, S>,
         state: &mut S,
     ) -> io::Result<()> {
         Ok(())
     }
 
     /// The last message of a batch has been delivered. This also comes before an error that ends the
-    /// batch.
+    /// batch. It does not come after [`Channel::close`], so act on what you have gathered before you close.
     fn on_read_complete(
         &mut self,
-        ch: &mut Channel<'_, Out<Self, S>, S>,
+        ch: &mut Channel<'_, OutMessage<Self, S>, S>,
         state: &mut S,
     ) -> io::Result<()> {
         Ok(())
@@ -90,7 +95,7 @@ pub trait Handler<S: 'static = ()>: 'static {
     /// The layers have finished their handshakes. This comes before any message that they carry.
     fn on_handshake(
         &mut self,
-        ch: &mut Channel<'_, Out<Self, S>, S>,
+        ch: &mut Channel<'_, OutMessage<Self, S>, S>,
         state: &mut S,
     ) -> io::Result<()> {
         Ok(())
@@ -101,7 +106,7 @@ pub trait Handler<S: 'static = ()>: 'static {
     /// spent its time slice is told both.
     fn on_writability(
         &mut self,
-        ch: &mut Channel<'_, Out<Self, S>, S>,
+        ch: &mut Channel<'_, OutMessage<Self, S>, S>,
         state: &mut S,
         is_writable: bool,
     ) -> io::Result<()> {
@@ -111,7 +116,7 @@ pub trait Handler<S: 'static = ()>: 'static {
     /// All that was written before [`Channel::mark`] was called with `tag` has reached the kernel.
     fn on_sent(
         &mut self,
-        ch: &mut Channel<'_, Out<Self, S>, S>,
+        ch: &mut Channel<'_, OutMessage<Self, S>, S>,
         state: &mut S,
         tag: u64,
     ) -> io::Result<()> {
@@ -125,7 +130,7 @@ pub trait Handler<S: 'static = ()>: 'static {
     /// It comes at most once for each kind, and before [`on_end_of_input`](Self::on_end_of_input).
     fn on_hang_up(
         &mut self,
-        ch: &mut Channel<'_, Out<Self, S>, S>,
+        ch: &mut Channel<'_, OutMessage<Self, S>, S>,
         state: &mut S,
         how: HangUp,
     ) -> io::Result<()> {
@@ -136,7 +141,7 @@ pub trait Handler<S: 'static = ()>: 'static {
     /// the channel; a handler that still owes replies closes it when they are written.
     fn on_end_of_input(
         &mut self,
-        ch: &mut Channel<'_, Out<Self, S>, S>,
+        ch: &mut Channel<'_, OutMessage<Self, S>, S>,
         state: &mut S,
     ) -> io::Result<()> {
         ch.close();
@@ -144,14 +149,18 @@ pub trait Handler<S: 'static = ()>: 'static {
     }
 
     /// The time given to [`Channel::set_timer`] has passed.
-    fn on_timer(&mut self, ch: &mut Channel<'_, Out<Self, S>, S>, state: &mut S) -> io::Result<()> {
+    fn on_timer(
+        &mut self,
+        ch: &mut Channel<'_, OutMessage<Self, S>, S>,
+        state: &mut S,
+    ) -> io::Result<()> {
         Ok(())
     }
 
     /// A timeout has passed. By default that fails the channel; otherwise it starts over.
     fn on_timeout(
         &mut self,
-        ch: &mut Channel<'_, Out<Self, S>, S>,
+        ch: &mut Channel<'_, OutMessage<Self, S>, S>,
         state: &mut S,
         timeout: Timeout,
     ) -> io::Result<()> {
@@ -164,7 +173,7 @@ pub trait Handler<S: 'static = ()>: 'static {
     /// Somebody has called [`Channel::notify`] or [`ChannelHandle::notify`](crate::ChannelHandle::notify).
     fn on_user_event(
         &mut self,
-        ch: &mut Channel<'_, Out<Self, S>, S>,
+        ch: &mut Channel<'_, OutMessage<Self, S>, S>,
         state: &mut S,
         event: Box<dyn Any>,
     ) -> io::Result<()> {
@@ -175,7 +184,7 @@ pub trait Handler<S: 'static = ()>: 'static {
     /// take it out of this loop's state. [`on_moved`](Self::on_moved) follows, unless it closes.
     fn on_moving(
         &mut self,
-        ch: &mut Channel<'_, Out<Self, S>, S>,
+        ch: &mut Channel<'_, OutMessage<Self, S>, S>,
         state: &mut S,
     ) -> io::Result<()> {
         Ok(())
@@ -184,7 +193,11 @@ pub trait Handler<S: 'static = ()>: 'static {
     /// [`Channel::move_to`] or a rebalancing is done, and the channel has a new id, as have those that
     /// came with it: see [`Channel::moved_id`]. It is on its old loop again if the other had shut down,
     /// or if [`on_moving`](Self::on_moving) began something that cannot move, such as a job.
-    fn on_moved(&mut self, ch: &mut Channel<'_, Out<Self, S>, S>, state: &mut S) -> io::Result<()> {
+    fn on_moved(
+        &mut self,
+        ch: &mut Channel<'_, OutMessage<Self, S>, S>,
+        state: &mut S,
+    ) -> io::Result<()> {
         Ok(())
     }
 
@@ -194,7 +207,11 @@ pub trait Handler<S: 'static = ()>: 'static {
     /// Input that had arrived is delivered before this, even if it waits behind full replies, a link, a
     /// job or [`Channel::pause_for_reply`]. Input behind a plain pause is not. A close that drops any
     /// has the reason [`CloseReason::ShutDown`].
-    fn on_drain(&mut self, ch: &mut Channel<'_, Out<Self, S>, S>, state: &mut S) -> io::Result<()> {
+    fn on_drain(
+        &mut self,
+        ch: &mut Channel<'_, OutMessage<Self, S>, S>,
+        state: &mut S,
+    ) -> io::Result<()> {
         if !ch.conn().stream.state.life.is(Activity::Relaying) {
             ch.close();
         }
@@ -208,7 +225,7 @@ pub trait Handler<S: 'static = ()>: 'static {
     /// A failure of the socket or of a connect comes only to [`on_close`](Self::on_close).
     fn on_error(
         &mut self,
-        ch: &mut Channel<'_, Out<Self, S>, S>,
+        ch: &mut Channel<'_, OutMessage<Self, S>, S>,
         state: &mut S,
         error: &io::Error,
     ) {
@@ -216,9 +233,12 @@ pub trait Handler<S: 'static = ()>: 'static {
 
     /// The channel has closed. This comes exactly once and last, also after a failed connect. By
     /// default it logs the reason at the debug level.
+    ///
+    /// Other channels and loops can be used from here, except for a channel that a shutdown has cut: by then
+    /// the loops admit no more tasks.
     fn on_close(
         &mut self,
-        ch: &mut Channel<'_, Out<Self, S>, S>,
+        ch: &mut Channel<'_, OutMessage<Self, S>, S>,
         state: &mut S,
         reason: CloseReason,
     ) {
@@ -308,7 +328,7 @@ pub(crate) fn typed<P: Pipeline>(pipeline: &mut AnyBox) -> &mut P {
 pub(super) fn own_channel<H: Handler<S> + ?Sized, S>(
     cx: &mut Context<S>,
     key: Key,
-) -> Channel<'_, Out<H, S>, S> {
+) -> Channel<'_, OutMessage<H, S>, S> {
     Channel::new(cx, key, encode::<H::Codec>)
 }
 
@@ -437,7 +457,9 @@ impl<S: 'static, H: Handler<S>> AnyHandler<S> for H {
         if self.is_pulled() {
             return Ok(cx.offer_input(key, batch));
         }
-        cx.streams().common.has_more_input = true;
+        let common = &mut cx.streams().common;
+        (common.undelivered, common.forwarded) =
+            (batch.bytes.len(), Forwarded::before(batch.bytes.len()));
         loop {
             let mut input = batch.show(scratch);
             let Some(message) = cx.run_decoder(key, H::Codec::HAS_STAGES, |pipeline, output| {
@@ -449,9 +471,7 @@ impl<S: 'static, H: Handler<S>> AnyHandler<S> for H {
             match message? {
                 Some(message) => {
                     batch.had_message = true;
-                    if batch.bytes.is_empty() {
-                        cx.streams().common.has_more_input = false;
-                    }
+                    cx.streams().common.undelivered = batch.bytes.len();
                     self.on_read(&mut own_channel::<H, S>(cx, key), state, message)
                         .or_else(|error| cx.excuse(key, error))?;
                 }

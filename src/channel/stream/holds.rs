@@ -4,7 +4,7 @@ use std::any::TypeId;
 use std::io;
 
 use super::calls::Channel;
-use super::handler::{Handler, Out, own_channel, wrong_handler};
+use super::handler::{Handler, OutMessage, own_channel, wrong_handler};
 use super::notices::{Notice, Visit};
 use super::state::{Call, Hold};
 use crate::error::{Error, Rejected};
@@ -13,6 +13,31 @@ use crate::table::Key;
 
 /// Messages that may wait at another loop before a channel that sends more is held.
 const UNHELD_MESSAGES: usize = 4096;
+
+/// The same in bytes, if all were as large as the input that this one stands for.
+const UNHELD_BYTES: usize = 4 << 20;
+
+/// Estimates the size of a task for another loop, by the input that was delivered since the last such task.
+#[derive(Default)]
+pub(super) struct Forwarded {
+    undelivered: usize,
+    weight: usize,
+}
+
+impl Forwarded {
+    #[inline]
+    pub(super) fn before(undelivered: usize) -> Forwarded {
+        Forwarded { undelivered, weight: 0 }
+    }
+
+    /// Several tasks for one message each have its weight.
+    fn weigh(&mut self, undelivered: usize) -> usize {
+        if undelivered < self.undelivered {
+            *self = Forwarded { undelivered, weight: self.undelivered - undelivered };
+        }
+        self.weight
+    }
+}
 
 /// The hard limit. Pausing senders is not enough: short-lived channels can each leave a task behind.
 const MOST_MESSAGES: usize = 1 << 20;
@@ -146,7 +171,8 @@ impl<M: ?Sized, S> Channel<'_, M, S> {
     pub fn offload_in_order<H: Handler<S>, R: Send + 'static>(
         &mut self,
         job: impl FnOnce() -> R + Send + 'static,
-        done: impl FnOnce(&mut H, &mut Channel<'_, Out<H, S>, S>, &mut S, R) -> io::Result<()> + 'static,
+        done: impl FnOnce(&mut H, &mut Channel<'_, OutMessage<H, S>, S>, &mut S, R) -> io::Result<()>
+        + 'static,
     ) -> io::Result<()> {
         let key = self.key;
         self.conn().stream.state.permits(Call::Offload)?;
@@ -168,7 +194,8 @@ impl<M: ?Sized, S> Channel<'_, M, S> {
     }
 
     /// Queues `task` on a loop, this one or another, on this channel's account. A full task queue does
-    /// not refuse it: if that loop is far behind, the channel stops reading until it has caught up.
+    /// not refuse it: if that loop is far behind, the channel stops reading until it has caught up. That is
+    /// at 4,096 tasks, or at 4 MiB, where a task counts as the input that was delivered for it.
     /// Tasks sent this way from one loop to another keep their order. A sleeping loop is woken once for all
     /// that a turn has sent it.
     ///
@@ -187,7 +214,10 @@ impl<M: ?Sized, S> Channel<'_, M, S> {
             return Err(Rejected::new(Error::QueueFull, Task::new(task)));
         }
         target.post_in_batch(task)?;
-        if waiting >= UNHELD_MESSAGES {
+        let common = self.own().common;
+        let weight =
+            if common.replying.is_some() { common.forwarded.weigh(common.undelivered) } else { 0 };
+        if waiting >= UNHELD_MESSAGES || waiting.saturating_mul(weight) >= UNHELD_BYTES {
             self.cx.count_loop_behind(self.key, true);
             let caught_up = CaughtUp { home: self.cx.loop_handle().clone(), key: self.key };
             _ = target.post(move |_, _| drop(caught_up));

@@ -32,8 +32,8 @@ use std::time::Duration;
 pub use self::calls::{Channel, ChannelId};
 use self::flush::Replies;
 use self::handler::{AnyHandler, AnyPipeline, Parts};
-pub use self::handler::{Handler, Out};
-use self::holds::{Job, UserHolds};
+pub use self::handler::{Handler, OutMessage};
+use self::holds::{Forwarded, Job, UserHolds};
 #[cfg(feature = "async")]
 pub(crate) use self::io::pull;
 use self::io::{Pacers, Relay};
@@ -73,6 +73,8 @@ pub(super) struct Streams<S: 'static> {
     default_options: ChannelOptions,
     /// Sinks whose drain waits for the channels that are linked to them.
     draining_sinks: Vec<Key>,
+    /// Channels that may still be delivering the input that had arrived when the drain began.
+    delivering: Vec<Key>,
     look_ups: LookUps,
     silent: SilentChannels,
     stand_in: Option<Box<dyn StandIn>>,
@@ -99,8 +101,9 @@ struct Common<S: 'static> {
     replying: Option<Key>,
     /// The channel whose owner is being offered a read buffer, which is not yet trimmed or charged.
     offering: Option<Key>,
-    /// Whether there are bytes behind the message that is being answered.
-    has_more_input: bool,
+    /// The bytes behind the message that is being answered.
+    undelivered: usize,
+    forwarded: Forwarded,
     /// Panics caught where no `Context` was at hand, with their culprits. The turn's end reports them.
     panics: Vec<(&'static str, Error)>,
     outbound: Spares<Outbound>,
@@ -215,7 +218,8 @@ impl<S> Streams<S> {
             notices: VecDeque::new(),
             replying: None,
             offering: None,
-            has_more_input: false,
+            undelivered: 0,
+            forwarded: Forwarded::default(),
             panics: Vec::new(),
             outbound: Spares::within(memory),
             inbound: InboundSpares::within(memory),
@@ -232,6 +236,7 @@ impl<S> Streams<S> {
             common,
             default_options: ChannelOptions::new(),
             draining_sinks: Vec::new(),
+            delivering: Vec::new(),
             look_ups: LookUps::default(),
             silent: SilentChannels::default(),
             stand_in: None,

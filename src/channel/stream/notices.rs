@@ -161,7 +161,7 @@ impl<S> Context<S> {
     ) {
         self.call_as(Some(key), state, key, f);
         let common = &mut self.streams().common;
-        (common.replying, common.has_more_input) = (None, false);
+        (common.replying, common.undelivered) = (None, 0);
     }
 
     /// Ignores a handler's error that only repeats a write's failure on broken output. Failing the channel

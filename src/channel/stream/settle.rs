@@ -4,7 +4,7 @@
 use super::state::{Deadline, Hold, InputEnd, InputStage, Setup};
 use super::{Conn, Entry};
 use crate::channel::STREAM_TAG;
-use crate::channel::phase::{Awaits, Drain, Phase};
+use crate::channel::phase::{Awaits, Phase};
 use crate::error::describe;
 use crate::event_loop::Context;
 use crate::pipeline::{CloseReason, HangUp};
@@ -78,9 +78,10 @@ impl<S> Context<S> {
 
     pub(super) fn settle_next(&mut self) {
         let Some(key) = self.streams().common.dirty.pop() else { return };
+        let may_tell_of_drain = self.may_tell_of_drain();
         let Some((mut entry, selector)) = self.entry_and_selector(key) else { return };
         if entry.state().life.is_live() {
-            entry.advance(selector);
+            entry.advance(selector, may_tell_of_drain);
         }
         entry.conn.dirty.clear();
         if cfg!(debug_assertions) {
@@ -155,7 +156,7 @@ impl<S> Entry<'_, S> {
     }
 
     #[inline(always)]
-    fn advance(&mut self, selector: &mut dyn Selector) {
+    fn advance(&mut self, selector: &mut dyn Selector, may_tell_of_drain: bool) {
         if self.conn.stream.state.inflow.release(Hold::Reroute) {
             self.reroute_input();
         }
@@ -176,7 +177,7 @@ impl<S> Entry<'_, S> {
         if self.state().must_resume(self.has_input()) {
             self.notify_resume();
         }
-        if self.state().life.drain() != Drain::NotBegun {
+        if may_tell_of_drain {
             self.advance_drain();
         }
     }

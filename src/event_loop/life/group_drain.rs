@@ -1,6 +1,7 @@
 //! Draining the loops of a group as one.
 //!
-//! They begin once all have run their earlier tasks, and end once all are idle with empty queues. A
+//! They begin once all have run their earlier tasks, tell their handlers once all have delivered the input that
+//! had arrived, and end once all are idle with empty queues. A
 //! loop stops being idle before it takes from its queues, and becomes so only after it has sent what
 //! it had to. So while that holds for all of them, under one lock, nothing is passing between them.
 //!
@@ -19,6 +20,7 @@ use crate::sync::{Mutex, Ordering, lock};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Progress {
     AtEarlierTasks,
+    Delivering,
     Draining,
     Idle,
 }
@@ -28,6 +30,7 @@ pub(crate) struct GroupDrain<S: 'static> {
     loops: Vec<Weak<Shared<S>>>,
     progress: Mutex<Vec<Progress>>,
     has_begun: AtomicBool,
+    has_delivered: AtomicBool,
     requests: Requests,
 }
 
@@ -37,6 +40,7 @@ impl<S> GroupDrain<S> {
             loops: loops.iter().map(|each| Arc::downgrade(&each.0)).collect(),
             progress: Mutex::new(vec![Progress::AtEarlierTasks; loops.len()]),
             has_begun: AtomicBool::new(false),
+            has_delivered: AtomicBool::new(false),
             requests: Requests::default(),
         })
     }
@@ -72,9 +76,13 @@ impl<S> GroupDrain<S> {
         self.has_begun.load(Ordering::Acquire)
     }
 
+    pub(super) fn has_delivered(&self) -> bool {
+        self.has_delivered.load(Ordering::Acquire)
+    }
+
     pub(super) fn record(&self, index: usize, progress: Progress) {
         lock(&self.progress)[index] = progress;
-        if progress == Progress::Idle || !self.has_begun() {
+        if progress == Progress::Idle || !self.has_delivered() {
             self.advance();
         }
     }
@@ -86,10 +94,12 @@ impl<S> GroupDrain<S> {
         if is_any(Progress::AtEarlierTasks) {
             return;
         }
-        let is_first = !self.has_begun.swap(true, Ordering::AcqRel);
-        let are_all_idle = !is_any(Progress::Draining);
+        let have_all_delivered = !is_any(Progress::Delivering);
+        let is_news = !self.has_begun.swap(true, Ordering::AcqRel)
+            | (have_all_delivered && !self.has_delivered.swap(true, Ordering::AcqRel));
+        let are_all_idle = have_all_delivered && !is_any(Progress::Draining);
         // A lazy task does not wake its loop, which would then be waited for until the timeout.
-        let must_wake = |each: &&LoopHandle<S>| is_first || are_all_idle && each.0.inbox.has_work();
+        let must_wake = |each: &&LoopHandle<S>| is_news || are_all_idle && each.0.inbox.has_work();
         let woken: Vec<_> = running.iter().filter(must_wake).collect();
         drop(progress);
         if are_all_idle && woken.is_empty() {

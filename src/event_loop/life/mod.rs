@@ -38,6 +38,17 @@ enum Stage {
     AwaitingSiblings {
         until: Time,
     },
+    /// The drain has begun, and channels deliver the input that had arrived. No handler is told yet, as it would
+    /// close a channel that such input may be passed on to.
+    Delivering {
+        until: Time,
+    },
+    /// Until its siblings have delivered theirs too.
+    AwaitingDeliveries {
+        until: Time,
+    },
+    /// Until the tasks that this input has sent here have run.
+    RunningForwardedTasks,
     Draining {
         last_task: Time,
     },
@@ -52,6 +63,7 @@ pub(super) struct Life<S: 'static> {
     quiet: Duration,
     deadline: Time,
     group_drain: Option<Arc<GroupDrain<S>>>,
+
     hooks: Vec<LocalTask<S>>,
     /// Why the loop is ending, if nobody asked it to.
     failure: Option<io::Error>,
@@ -64,6 +76,7 @@ impl<S> Life<S> {
             quiet: Duration::MAX,
             deadline: Time::NEVER,
             group_drain: None,
+
             hooks: Vec::new(),
             failure: None,
         }
@@ -71,7 +84,10 @@ impl<S> Life<S> {
 
     #[inline]
     pub(super) fn is_draining(&self) -> bool {
-        matches!(self.stage, Stage::Draining { .. } | Stage::Idle { .. })
+        !matches!(
+            self.stage,
+            Stage::Serving | Stage::RunningEarlierTasks(_) | Stage::AwaitingSiblings { .. }
+        )
     }
 
     pub(super) fn failure(&self) -> Option<&io::Error> {
@@ -158,12 +174,18 @@ impl<S> Context<S> {
             }
             let patience = LONGEST_WAIT_FOR_SIBLINGS.min(self.life.deadline.since(now) / 2);
             self.life.stage = Stage::AwaitingSiblings { until: now + patience };
-            self.tell_siblings(Progress::Draining);
+            self.tell_siblings(Progress::Delivering);
         }
         let are_siblings_ready = || self.life.group_drain.as_ref().is_none_or(|it| it.has_begun());
         match self.life.stage {
             Stage::AwaitingSiblings { until } if now >= until || are_siblings_ready() => {
-                self.begin_drain(state);
+                // A sibling that is stuck has been waited for long enough.
+                let patience = if are_siblings_ready() {
+                    self.life.deadline.since(now) / 2
+                } else {
+                    Duration::ZERO
+                };
+                self.begin_drain(state, now + patience);
             }
             Stage::Draining { .. } if ran.total() > 0 => {
                 self.life.stage = Stage::Draining { last_task: now };
@@ -172,8 +194,37 @@ impl<S> Context<S> {
         }
     }
 
-    fn begin_drain(&mut self, state: &mut S) {
+    fn advance_deliveries(&mut self, now: Time) {
+        if let Stage::Delivering { until } = self.life.stage
+            && (now >= until || !self.upper.hooks().is_some_and(|hooks| hooks.is_delivering(self)))
+        {
+            self.life.stage = Stage::AwaitingDeliveries { until };
+            self.tell_siblings(Progress::Draining);
+        }
+        if let Stage::AwaitingDeliveries { until } = self.life.stage
+            && (now >= until || self.life.group_drain.as_ref().is_none_or(|it| it.has_delivered()))
+        {
+            self.life.stage = Stage::RunningForwardedTasks;
+            // Through the queue, behind what that input has sent here.
+            _ = self.handle.post(|cx, _| cx.tell_of_drain());
+        }
+    }
+
+    fn tell_of_drain(&mut self) {
         self.life.stage = Stage::Draining { last_task: self.clock.now() };
+        if let Some(hooks) = self.upper.hooks() {
+            hooks.tell_of_drain(self);
+        }
+    }
+
+    /// Whether a drain has come to where handlers are told of it.
+    #[inline]
+    pub(crate) fn may_tell_of_drain(&self) -> bool {
+        matches!(self.life.stage, Stage::Draining { .. } | Stage::Idle { .. })
+    }
+
+    fn begin_drain(&mut self, state: &mut S, until: Time) {
+        self.life.stage = Stage::Delivering { until };
         self.drain_watches(state);
         if let Some(hooks) = self.upper.hooks() {
             hooks.drain(self);
@@ -187,7 +238,9 @@ impl<S> Context<S> {
     #[inline]
     pub(super) fn shutdown_deadline(&self) -> Time {
         match self.life.stage {
-            Stage::AwaitingSiblings { until } => self.life.deadline.min(until),
+            Stage::AwaitingSiblings { until }
+            | Stage::Delivering { until }
+            | Stage::AwaitingDeliveries { until } => self.life.deadline.min(until),
             Stage::Draining { last_task } if !self.is_busy() => {
                 self.life.deadline.min(last_task + self.life.quiet)
             }
@@ -206,6 +259,10 @@ impl<S> Context<S> {
     /// Called as a turn ends. Returns whether the loop does too.
     #[inline]
     pub(super) fn must_end(&mut self, now: Time) -> bool {
+        if matches!(self.life.stage, Stage::Serving) {
+            return false;
+        }
+        self.advance_deliveries(now);
         if now < self.shutdown_deadline() {
             return false;
         }
@@ -226,8 +283,9 @@ impl<S> Context<S> {
         while self.run_tasks(state, Allowance::Unlimited).total() > 0 {}
         // Handlers are told to drain even if the loop was just dropped.
         if !self.life.is_draining() {
-            self.begin_drain(state);
+            self.begin_drain(state, Time::NEVER);
         }
+        self.tell_of_drain();
         let offloads_abandoned = self.abandon_continuations(state);
         self.serve_all_waiting(state);
         let hooks = self.upper.hooks();

@@ -39,7 +39,7 @@ pub struct ShutdownReport {
     pub futures_cut: usize,
     /// Watched descriptors that were still open.
     pub watches_cut: usize,
-    /// Timers that were still pending.
+    /// Timers that were still pending, the library's own among them.
     pub timers_cancelled: usize,
     /// Offloaded jobs whose results had not come back.
     pub offloads_abandoned: usize,

@@ -149,7 +149,7 @@ impl<S> Entry<'_, S> {
         };
         let mut output = Output::new(&mut stream.output, &mut self.common.outbound, direct);
         output.expects_more = direct.is_some()
-            && (self.common.has_more_input || self.conn.sent_directly_in == self.common.turn);
+            && (self.common.undelivered > 0 || self.conn.sent_directly_in == self.common.turn);
         let result = run(&mut self.conn.pipeline.value, &mut output);
         let sent_directly = output.finish();
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use crate::channel::phase::RETRY_DELAY;
 use crate::channel::stream::calls::ChannelId;
-use crate::channel::stream::handler::{Handler, Out};
+use crate::channel::stream::handler::{Handler, OutMessage};
 use crate::channel::stream::options::ChannelOptions;
 use crate::channel::stream::state::{Deadline, Origin, Setup};
 use crate::channel::stream::{Entry, Stream};
@@ -68,7 +68,7 @@ impl<S> Context<S> {
         address: impl Into<Address>,
         codec: H::Codec,
         handler: H,
-    ) -> io::Result<ChannelId<Out<H, S>>> {
+    ) -> io::Result<ChannelId<OutMessage<H, S>>> {
         let options = self.streams().default_options.clone();
         self.connect_with(address, &options, codec, handler)
     }
@@ -80,7 +80,7 @@ impl<S> Context<S> {
         options: &ChannelOptions,
         codec: H::Codec,
         handler: H,
-    ) -> io::Result<ChannelId<Out<H, S>>> {
+    ) -> io::Result<ChannelId<OutMessage<H, S>>> {
         self.check_open().and_then(|()| options.check())?;
         let (address, deadline) = (address.into(), self.clock().now() + options.0.connect_timeout);
         let mut stream =

@@ -1,19 +1,40 @@
 //! What a shutdown does to a stream.
 //!
 //! The input that had arrived when the drain reached the channel is delivered, and no more is read
-//! meanwhile. Only then is `on_drain` called.
+//! meanwhile. `on_drain` is called only when the other channels, on all loops of the group, have delivered
+//! theirs too, since they may be passing it on to this one.
 
 use crate::channel::phase::Drain;
-use crate::channel::stream::Entry;
 use crate::channel::stream::notices::Notice;
+use crate::channel::stream::{Conn, Entry};
 use crate::event_loop::Context;
 use crate::pipeline::Event;
 use crate::table::Key;
 
 impl<S> Context<S> {
     pub(crate) fn drain_streams(&mut self) {
-        for key in self.streams().table.keys() {
+        let keys = self.streams().table.keys();
+        for &key in &keys {
             self.entry(key).iter_mut().for_each(Entry::begin_drain);
+        }
+        self.streams().delivering = keys;
+    }
+
+    pub(crate) fn is_delivering_for_drain(&mut self) -> bool {
+        let streams = self.streams();
+        let is_delivering =
+            |it: &Conn<S>| it.stream.state.is_delivering_for_drain(it.stream.input.is_some());
+        while streams
+            .delivering
+            .pop_if(|key| !streams.table.get(*key).is_some_and(is_delivering))
+            .is_some()
+        {}
+        !streams.delivering.is_empty()
+    }
+
+    pub(crate) fn let_streams_be_told(&mut self) {
+        for key in self.streams().table.keys() {
+            self.entry(key).iter_mut().for_each(Entry::mark_dirty);
         }
     }
 

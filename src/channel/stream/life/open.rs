@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use crate::channel::stream::calls::ChannelId;
-use crate::channel::stream::handler::{AnyPipeline, Handler, Out};
+use crate::channel::stream::handler::{AnyPipeline, Handler, OutMessage};
 use crate::channel::stream::options::ChannelOptions;
 use crate::channel::stream::remote::ChannelHandle;
 use crate::channel::stream::state::{Deadline, Origin, Setup};
@@ -71,7 +71,7 @@ impl<S> Context<S> {
         socket: impl Into<OwnedFd>,
         codec: H::Codec,
         handler: H,
-    ) -> io::Result<ChannelId<Out<H, S>>> {
+    ) -> io::Result<ChannelId<OutMessage<H, S>>> {
         let options = self.streams().default_options.clone();
         self.register_with(socket, &options, codec, handler)
     }
@@ -83,7 +83,7 @@ impl<S> Context<S> {
         options: &ChannelOptions,
         codec: H::Codec,
         handler: H,
-    ) -> io::Result<ChannelId<Out<H, S>>> {
+    ) -> io::Result<ChannelId<OutMessage<H, S>>> {
         self.check_open().and_then(|()| options.check())?;
         let socket = Socket::from(socket.into());
         let (family, peer) = adopt(&socket, options).describe("register a socket")?;
@@ -106,7 +106,7 @@ impl<S> Context<S> {
         permit: Option<Permit>,
         codec: H::Codec,
         handler: H,
-    ) -> ChannelId<Out<H, S>> {
+    ) -> ChannelId<OutMessage<H, S>> {
         let stream =
             Stream { permit, ..Stream::new(Origin::Accepted, transport, peer, options.clone()) };
         self.open_stream(stream, codec, handler)
@@ -117,7 +117,7 @@ impl<S> Context<S> {
         stream: Stream,
         codec: H::Codec,
         handler: H,
-    ) -> ChannelId<Out<H, S>> {
+    ) -> ChannelId<OutMessage<H, S>> {
         let owner = self.loop_id();
         let mut entry = self.add_channel(stream, codec, handler);
         entry.come_up();

@@ -130,6 +130,21 @@ impl<M: ?Sized, S> Clone for ChannelHandle<M, S> {
     }
 }
 
+/// Handles are equal if they are of one channel.
+impl<M: ?Sized, S> PartialEq for ChannelHandle<M, S> {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.mailbox, &other.mailbox)
+    }
+}
+
+impl<M: ?Sized, S> Eq for ChannelHandle<M, S> {}
+
+impl<M: ?Sized, S> std::hash::Hash for ChannelHandle<M, S> {
+    fn hash<H: std::hash::Hasher>(&self, hasher: &mut H) {
+        Arc::as_ptr(&self.mailbox).hash(hasher);
+    }
+}
+
 impl<M: ?Sized + 'static, S> fmt::Debug for ChannelHandle<M, S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("ChannelHandle").field(&self.location().map(|(_, id)| id)).finish()

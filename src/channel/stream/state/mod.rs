@@ -206,6 +206,19 @@ impl State {
         !is_unread && !is_undecoded
     }
 
+    /// Whether input that had arrived before the drain is on its way to the handler, and waits only for a loop's time.
+    pub(super) fn is_delivering_for_drain(&self, has_input: bool) -> bool {
+        const FOR_TIME: Holds =
+            Holds::of([Hold::Open, Hold::Reroute, Hold::OtherLoop, Hold::Turn, Hold::TurnInBatch]);
+        let State { life, inflow, .. } = *self;
+        let has_some = life.drain() == Drain::Reading && inflow.may_have_more()
+            || has_input && inflow.has_undecoded();
+        life.is_open()
+            && !life.is(Activity::Relaying)
+            && !inflow.is_held_except_by(FOR_TIME)
+            && (has_some || inflow.awaits_turn())
+    }
+
     /// Decides whether the channel has ended, and how. `None` if it must wait, or goes on serving.
     pub(super) fn next_step(&self, buffers: Buffers) -> Option<Step> {
         let State { life, inflow, outflow } = *self;
