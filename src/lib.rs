@@ -104,6 +104,7 @@ pub use wire::{Address, Output, TestDatagram};
 #[doc = include_str!("../docs/guarantees.md")]
 #[doc = include_str!("../docs/platforms.md")]
 #[doc = include_str!("../docs/performance.md")]
+#[doc = include_str!("../docs/benchmarks.md")]
 #[doc = include_str!("../docs/from-netty.md")]
 #[doc = include_str!("../docs/from-mio.md")]
 struct Manual;

@@ -58,38 +58,39 @@ impl Framing {
 
     #[inline(always)]
     fn take<'a>(&mut self, input: &mut Input<'a>, found: Search) -> io::Result<Option<&'a [u8]>> {
-        match found.end {
+        let (len, end) = match found.end {
             Some(end) if found.len <= self.max && self.position == Position::InFrame => {
                 self.searched = 0;
-                let len = if self.keeps_delimiter { end } else { found.len };
-                Ok(input.take(end).map(|frame| &frame[..len]))
+                (if self.keeps_delimiter { end } else { found.len }, end)
             }
-            _ => self.take_unusual(input, found),
-        }
+            _ if self.has_last_frame(input, found)? => {
+                (input.bytes().len(), input.bytes().len().max(1))
+            }
+            _ => return Ok(None),
+        };
+        Ok(input.take(end).map(|frame| &frame[..len]))
     }
 
-    fn take_unusual<'a>(
-        &mut self,
-        input: &mut Input<'a>,
-        found: Search,
-    ) -> io::Result<Option<&'a [u8]>> {
+    /// Deals with all but a whole frame of a proper length. Returns whether the input is a last frame with no
+    /// delimiter. If it returned the frame itself, the usual one would pass through memory too.
+    fn has_last_frame(&mut self, input: &mut Input<'_>, found: Search) -> io::Result<bool> {
         let all = input.bytes().len();
         let is_whole = found.end.is_none() && input.is_last() && self.allows_unterminated;
         let len = if is_whole { all } else { found.len };
         self.searched = 0;
         if self.position == Position::InFrame {
             if len <= self.max && is_whole {
-                return Ok(input.take(all.max(1)));
+                return Ok(true);
             } else if len <= self.max {
                 self.searched = len;
-                return Ok(None);
+                return Ok(false);
             }
             self.too_long.meet(self.max, input)?;
         }
         self.position =
             if found.end.is_some() { Position::InFrame } else { Position::InSkippedFrame };
         input.take(found.end.unwrap_or(if input.is_last() { all } else { len }));
-        Ok(None)
+        Ok(false)
     }
 }
 

@@ -139,7 +139,7 @@ impl<C: Codec> Pipeline for C {
     type Out = C::Out;
     const MAY_SEND_DIRECTLY: bool = C::FAILS_ONLY_BEFORE_PUT;
 
-    #[inline]
+    #[inline(always)]
     fn inbound<'a>(
         &mut self,
         input: &mut Input<'a>,

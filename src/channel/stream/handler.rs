@@ -461,14 +461,23 @@ impl<S: 'static, H: Handler<S>> AnyHandler<S> for H {
         (common.undelivered, common.forwarded) =
             (batch.bytes.len(), Forwarded::before(batch.bytes.len()));
         loop {
-            let mut input = batch.show(scratch);
-            let Some(message) = cx.run_decoder(key, H::Codec::HAS_STAGES, |pipeline, output| {
-                typed::<H::Codec>(pipeline).inbound(&mut input, output)
-            }) else {
+            if !cx.entry(key).is_some_and(|entry| entry.state().may_decode()) {
                 return Ok(Stopped::Held);
-            };
+            }
+            let mut input = batch.show(scratch);
+            // As the result it would be copied through memory at each return, which stalls the core.
+            let mut message = None;
+            cx.run_decoder(
+                key,
+                H::Codec::HAS_STAGES,
+                #[inline(always)]
+                |pipeline, output| {
+                    message = typed::<H::Codec>(pipeline).inbound(&mut input, output)?;
+                    Ok(())
+                },
+            )?;
             let has_advanced = batch.advance(&input);
-            match message? {
+            match message {
                 Some(message) => {
                     batch.had_message = true;
                     cx.streams().common.undelivered = batch.bytes.len();

@@ -114,10 +114,9 @@ impl<S> Context<S> {
         let mut scratch = self.streams().common.scratch.take().unwrap_or_default();
         loop {
             let mut input = batch.show(&mut scratch);
-            let decoded = self.run_decoder(key, has_stages, |pipeline, output| {
+            batch.had_message = self.run_decoder(key, has_stages, |pipeline, output| {
                 decode(pipeline, &mut input, output)
-            });
-            batch.had_message = decoded.transpose()?.unwrap_or(false);
+            })?;
             let goes_on = batch.advance(&input) || input.has_skipped();
             if batch.had_message || !goes_on {
                 break;

@@ -92,22 +92,22 @@ impl<S> Context<S> {
         result
     }
 
-    /// Like `run_stages` for one step of decoding; or returns `None` if the channel may not decode.
+    /// Like `run_stages`, for one step of decoding.
     #[inline(always)]
     pub(crate) fn run_decoder<R>(
         &mut self,
         key: Key,
         has_stages: bool,
         run: impl FnOnce(&mut AnyBox, &mut Output<'_>) -> io::Result<R>,
-    ) -> Option<io::Result<R>> {
-        let entry = self.entry(key).filter(|entry| entry.state().may_decode())?;
+    ) -> io::Result<R> {
         if has_stages {
-            return Some(self.run_stages(key, run));
+            return self.run_stages(key, run);
         }
+        let entry = self.entry(key).ok_or(Error::Closed)?;
         // A bare codec cannot answer, so there is nothing to account for.
         let mut output =
             Output::new(&mut entry.conn.stream.output, &mut entry.common.outbound, None);
-        Some(run(&mut entry.conn.pipeline.value, &mut output))
+        run(&mut entry.conn.pipeline.value, &mut output)
     }
 }
 
