@@ -54,6 +54,10 @@ fn assert_settles(recorder: &mut Recorder) {
     for _ in 0..3 {
         assert_eq!(turn(recorder), []);
     }
+    assert!(
+        recorder.fd().is_some() && recorder.prepare_wait() != Some(Duration::ZERO),
+        "the loop is still busy"
+    );
     let mut selector = [PollFd::new(recorder.fd().unwrap(), PollFlags::POLLIN)];
     assert_eq!(poll(&mut selector, 0u8), Ok(0), "the selector is still readable");
 }
@@ -259,12 +263,26 @@ mod refused {
     const READ_FILTER: i16 = -1;
     const WRITE_FILTER: i16 = -2;
 
-    fn refuse_next_add(recorder: &Recorder, filter: i16) {
+    thread_local! {
+        /// The queue of the thread's latest loop. `EventLoop::fd` is another, which watches it.
+        static QUEUE: std::cell::Cell<i32> = const { std::cell::Cell::new(-1) };
+    }
+
+    fn recorder() -> Recorder {
+        let open = || {
+            let selector = netloop::SystemSelector::new()?;
+            QUEUE.set(netloop::Selector::fd(&selector).unwrap().as_raw_fd());
+            Ok(selector)
+        };
+        EventLoop::with_options(Vec::new(), netloop::LoopOptions::new().selector(open)).unwrap()
+    }
+
+    fn refuse_next_add(filter: i16) {
         // SAFETY: this is its signature in the model.
         unsafe extern "C" {
             safe fn kqueue_model_refuse_next_add(kq: i32, filter: i16, errno: i32);
         }
-        kqueue_model_refuse_next_add(recorder.fd().unwrap().as_raw_fd(), filter, libc::ENOMEM);
+        kqueue_model_refuse_next_add(QUEUE.get(), filter, libc::ENOMEM);
     }
 
     #[test]
@@ -272,7 +290,7 @@ mod refused {
         for filter in [READ_FILTER, WRITE_FILTER] {
             let (mut recorder, (ours, _theirs)) = (recorder(), readable_pair());
             let ours = std::rc::Rc::new(ours);
-            refuse_next_add(&recorder, filter);
+            refuse_next_add(filter);
             let refused = recorder.watch(ours.clone(), BOTH, Trigger::Level, |_, _, _, _| panic!());
             assert_eq!(io::Error::from(refused.unwrap_err()).kind(), io::ErrorKind::OutOfMemory);
             assert_settles(&mut recorder);
@@ -292,7 +310,7 @@ mod refused {
                 ids.push(record(&mut recorder, label, copy, Interest::READ, Trigger::Level));
                 recorder.set_interest(ids[label], Interest::WRITE).unwrap();
             }
-            refuse_next_add(&recorder, WRITE_FILTER);
+            refuse_next_add(WRITE_FILTER);
             assert_eq!(turn(&mut recorder).len(), count - 1);
             assert_eq!(ids.iter().filter(|&&id| recorder.watched(id).is_err()).count(), 1);
             assert_eq!(recorder.loop_handle().snapshot().rebuilds, 0);
