@@ -28,12 +28,12 @@ impl<T: ?Sized> Loan<T> {
         scope()
     }
 
-    /// Gives `user` back if nothing is lent, or it is borrowed already.
+    /// Returns `None` if nothing is lent, or it is borrowed already.
     #[inline]
-    pub(crate) fn borrow<R, F: FnOnce(&mut T) -> R>(&self, user: F) -> Result<R, F> {
-        let Some(mut value) = self.0.take() else { return Err(user) };
+    pub(crate) fn borrow<R>(&self, user: impl FnOnce(&mut T) -> R) -> Option<R> {
+        let mut value = self.0.take()?;
         let _restore = Restore(self, Some(value));
         // SAFETY: by the invariant. The cell is empty until `user` returns, and the reference cannot outlive that.
-        Ok(user(unsafe { value.as_mut() }))
+        Some(user(unsafe { value.as_mut() }))
     }
 }

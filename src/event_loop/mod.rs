@@ -39,6 +39,8 @@ pub(crate) use self::offload::{Admission, OffloadId};
 pub use self::options::LoopOptions;
 pub(crate) use self::shedding::Shedding;
 pub(crate) use self::slice::{Slice, Worker};
+#[cfg(feature = "async")]
+pub(crate) use self::tasks::{KEPT_SLOTS, Origin};
 pub use self::tasks::{Task, TaskQueue, WhenFull};
 pub use self::timers::{Scheduled, TimerId};
 pub use self::turn::EventLoop;

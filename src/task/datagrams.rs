@@ -9,7 +9,7 @@ use std::task::{self, Poll, ready};
 use std::{fmt, io};
 
 use super::executor::Executor;
-use super::home::{Home, away_from_home};
+use super::home::Home;
 use super::session::outcome_of;
 use super::waiters::Waiters;
 use crate::channel::{
@@ -200,8 +200,7 @@ impl Datagrams {
         address: impl Into<Address>,
         options: &DatagramOptions,
     ) -> io::Result<Datagrams> {
-        let (home, shared) =
-            (Arc::clone(Executor::current().ok_or_else(away_from_home)?.home()), Arc::default());
+        let (home, shared) = (Home::current()?, Arc::default());
         let (id, address) =
             home.with_host(|host, _| host.bind(address.into(), options, Arc::clone(&shared)))??;
         Ok(Datagrams { home, id, address, shared })

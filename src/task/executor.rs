@@ -18,7 +18,7 @@ use slab::Slab;
 
 use super::home::{Home, Runnable};
 use super::host::Host;
-use crate::event_loop::{Context, Guest, Slice, Worker};
+use crate::event_loop::{Context, Guest, KEPT_SLOTS, Slice, Worker};
 use crate::sys::loan::Loan;
 
 /// How many polls a run makes beyond the futures that were ready at its start. No time passes in a test loop, and
@@ -28,9 +28,6 @@ const EXTRA_POLLS: usize = 1024;
 /// The steps that each poll gets whatever the time. A request, its reply and the wait for the next then cost no
 /// reading of the clock.
 const FREE_STEPS: u8 = 3;
-
-/// Slots that each queue keeps when it is empty.
-const KEPT_SLOTS: usize = 1024;
 
 thread_local! {
     /// It is empty between polls. With no destructor, it still works for a loop that another thread-local's drops.
@@ -130,12 +127,12 @@ impl Executor {
     /// Returns `None` if the loop is borrowed already.
     #[inline]
     pub(super) fn with_host<R>(&self, call: impl FnOnce(&mut dyn Host) -> R) -> Option<R> {
-        self.host.borrow(|host| call(host)).ok()
+        self.host.borrow(|host| call(host))
     }
 
     #[inline]
     pub(super) fn with_state<R>(&self, call: impl FnOnce(&mut dyn Any) -> R) -> Option<R> {
-        self.state.borrow(|state| call(state)).ok()
+        self.state.borrow(call)
     }
 
     /// Lends the loop while `work` runs, and then sees that the futures which it has woken are polled.
@@ -321,10 +318,14 @@ impl Executor {
         }
     }
 
+    fn has_futures(&self) -> bool {
+        self.ready() > 0 || !self.pending.borrow().is_empty()
+    }
+
     fn drop_all(&self) -> usize {
         let wakers = self.pending.borrow().clone();
         wakers.into_iter().for_each(|(_, waker)| waker.wake());
-        while self.ready() > 0 || !self.pending.borrow().is_empty() {
+        while self.has_futures() {
             self.home.hand_over(self);
             if self.ready() == 0 {
                 // Another thread is in the middle of waking one.
@@ -352,7 +353,7 @@ impl<S> Guest<S> for Executor {
     }
 
     fn is_busy(&self) -> bool {
-        self.ready() > 0 || !self.pending.borrow().is_empty()
+        self.has_futures()
     }
 
     fn end(self: Rc<Self>, cx: &mut Context<S>, state: &mut S) -> usize {

@@ -53,6 +53,11 @@ impl Home {
         }
     }
 
+    /// Returns that of the future which is being polled.
+    pub(super) fn current() -> io::Result<Arc<Home>> {
+        Ok(Arc::clone(Executor::current().ok_or_else(away_from_home)?.home()))
+    }
+
     #[inline]
     fn if_current(&self) -> Option<std::rc::Rc<Executor>> {
         Executor::current().filter(|executor| executor.home().id == self.id)

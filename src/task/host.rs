@@ -2,7 +2,6 @@
 
 use std::any::Any;
 use std::io;
-use std::panic::Location;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
@@ -13,12 +12,13 @@ use super::shared::Shared;
 use crate::channel::ChannelOptions;
 use crate::channel::pull::{AnyPipeline, PulledChannels};
 use crate::error::Error;
-use crate::event_loop::{Admission, Context, OffloadId, SignalWatch, Slice, TimerId, WatchId};
+use crate::event_loop::{
+    Admission, Context, OffloadId, Origin, SignalWatch, Slice, TimerId, WatchId,
+};
 use crate::promise::Resolver;
 use crate::sys::signal::Signal;
 use crate::wire::Address;
 
-pub(super) type Origin = &'static Location<'static>;
 pub(super) type AnyValue = Box<dyn Any + Send>;
 
 pub(super) trait Host: Any + PulledChannels + DatagramHost {

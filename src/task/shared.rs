@@ -170,9 +170,7 @@ impl Shared {
             None => host.close(self.key),
         }
     }
-}
 
-impl Shared {
     #[inline]
     fn poll_with_host<T>(
         &self,

@@ -6,8 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::task::Poll;
 use std::{fmt, io};
 
-use super::executor::Executor;
-use super::home::{Home, away_from_home};
+use super::home::Home;
 use super::spawn::draining;
 use super::waiters::Waiters;
 use crate::error::Error;
@@ -32,7 +31,7 @@ pub struct Signals {
 impl Signals {
     /// Watches `signal` from now on.
     pub fn watch(signal: Signal) -> io::Result<Signals> {
-        let home = Arc::clone(Executor::current().ok_or_else(away_from_home)?.home());
+        let home = Home::current()?;
         let arrivals = Arc::new(Arrivals::default());
         let shared = Arc::clone(&arrivals);
         let on_signal = move || {

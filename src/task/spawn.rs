@@ -13,12 +13,11 @@ use async_task::WithInfo;
 
 use super::executor::{self, Executor, Stage};
 use super::home::{Home, away_from_home, schedule};
-use super::host::Origin;
 use super::join::JoinHandle;
 use super::supervised::{Supervised, report_panic};
 use super::waiters::Waiters;
 use crate::error::Error;
-use crate::event_loop::{Context, EventLoop, LoopHandle, OffloadId};
+use crate::event_loop::{Context, EventLoop, LoopHandle, OffloadId, Origin};
 use crate::group::GroupHandle;
 use crate::promise::{Cancellable, Promise};
 use crate::sync::Ordering;
@@ -205,11 +204,8 @@ pub async fn yield_now() {
 /// ever must watch this.
 pub async fn draining() {
     let home = Arc::clone(Executor::expect_current().home());
-    home.until_drain.until(|_| if is_draining() { Poll::Ready(()) } else { Poll::Pending }).await;
-}
-
-pub(super) fn is_draining() -> bool {
-    Executor::expect_current().stage() != Stage::Serving
+    let is_serving = || Executor::expect_current().stage() == Stage::Serving;
+    home.until_drain.until(|_| if is_serving() { Poll::Pending } else { Poll::Ready(()) }).await;
 }
 
 /// A job whose result is still wanted.
@@ -231,7 +227,7 @@ impl Drop for AwaitedJob {
 pub async fn offload<R: Send + 'static>(job: impl FnOnce() -> R + Send + 'static) -> io::Result<R> {
     poll_fn(|task| executor::poll_step(task)).await;
     let (promise, resolver) = Promise::pair();
-    let home = Arc::clone(Executor::current().ok_or_else(away_from_home)?.home());
+    let home = Home::current()?;
     let id = home.with_host(|host, _| host.offload(Box::new(|| Box::new(job())), resolver))??;
     let _awaited = AwaitedJob(home, id);
     Ok(*promise.await?.downcast().map_err(|_| Error::Cancelled)?)

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::task::{self, Poll, ready};
 use std::{fmt, io};
 
-use super::executor::{self, Executor};
-use super::home::away_from_home;
+use super::executor;
+use super::home::Home;
 use super::host::Host;
 use super::shared::Shared;
 use super::waiters::Seat;
@@ -47,13 +47,10 @@ impl<C: Pipeline> Stream<C> {
         codec: C,
     ) -> io::Result<Stream<C>> {
         std::future::poll_fn(|task| executor::poll_step(task)).await;
-        let connect =
-            |host: &mut dyn Host| host.connect(address.into(), options, AnyPipeline::new(codec));
-        let stream = Stream::new(
-            Executor::current()
-                .and_then(|it| it.with_host(connect))
-                .ok_or_else(away_from_home)??,
-        );
+        let connect = |host: &mut dyn Host, _: &_| {
+            host.connect(address.into(), options, AnyPipeline::new(codec))
+        };
+        let stream = Stream::new(Home::current()?.with_host(connect)??);
         stream.shared.established().await?;
         Ok(stream)
     }

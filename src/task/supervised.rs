@@ -6,8 +6,8 @@ use std::pin::Pin;
 use std::task::{self, Poll};
 
 use super::executor::Executor;
-use super::host::Origin;
 use crate::error::Error;
+use crate::event_loop::Origin;
 use crate::unwind;
 
 pin_project_lite::pin_project! {

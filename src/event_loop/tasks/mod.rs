@@ -17,8 +17,9 @@ use std::time::Duration;
 pub(super) use self::inbox::{Inbox, Start};
 pub(super) use self::queue::{Queue, Unbounded};
 pub use self::queue::{TaskQueue, WhenFull};
+pub(super) use self::task::LocalTask;
+pub(crate) use self::task::Origin;
 pub use self::task::Task;
-pub(super) use self::task::{LocalTask, Origin};
 use super::clock::Time;
 use super::context::Context;
 use super::slice::{Slice, Worker};
@@ -26,7 +27,7 @@ use crate::error::{Error, Rejected};
 use crate::sys::InlineFn;
 
 /// Slots that an idle loop keeps in each local queue.
-pub(super) const KEPT_SLOTS: usize = 1024;
+pub(crate) const KEPT_SLOTS: usize = 1024;
 
 /// The parts of the task phase, in their order. Each has a slice of its own, so a flood in one does
 /// not hold the others up.
