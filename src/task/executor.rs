@@ -294,6 +294,14 @@ impl Executor {
         }
     }
 
+    /// Gives up an unfinished future, which `drop_it` drops. The streams that it owned may be in mid-message, so
+    /// they fail with `cause`.
+    pub(super) fn abandon(&self, cause: &io::Error, drop_it: impl FnOnce()) {
+        self.finish_poll(None);
+        drop_it();
+        self.finish_poll(Some(cause));
+    }
+
     #[cold]
     fn release_dropped(&self, host: &mut dyn Host, failure: Option<&io::Error>) {
         while !self.after_poll.borrow().is_empty() {

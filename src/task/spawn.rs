@@ -104,7 +104,8 @@ impl Cancellable for Cancellation {
 
 impl<S> LoopHandle<S> {
     /// Starts the future that `make` returns on this loop, so the future need not be `Send`. It travels as
-    /// [`submit`](Self::submit)'s task does. Cancelling the promise drops the future, at any time.
+    /// [`submit`](Self::submit)'s task does. Cancelling the promise, at any time, drops the future and
+    /// resets its streams.
     ///
     /// ```
     /// use std::{rc::Rc, time::Duration};
@@ -131,14 +132,16 @@ impl<S> LoopHandle<S> {
             }
             let future = async move {
                 let (mut work, mut cancelled) =
-                    (pin!(async { make().await }), pin!(cancellation.wait()));
+                    (Box::pin(async { make().await }), pin!(cancellation.wait()));
                 let outcome = poll_fn(|task| match cancelled.as_mut().poll(task) {
                     Poll::Ready(()) => Poll::Ready(Err(Error::Cancelled)),
                     Poll::Pending => unwind::catch(|| work.as_mut().poll(task))?.map(Ok),
                 });
                 let outcome = outcome.await;
-                if let Err(panic @ Error::Panicked(_)) = &outcome {
-                    report_panic(origin, panic.clone());
+                match &outcome {
+                    Ok(_) => {}
+                    Err(panic @ Error::Panicked(_)) => report_panic(origin, panic.clone()),
+                    Err(cause) => Executor::expect_current().abandon(&cause.clone().into(), || drop(work)),
                 }
                 resolver.resolve(outcome.map_err(io::Error::from));
             };

@@ -20,8 +20,9 @@ use crate::wire::Address;
 /// [`connect`](Self::connect), and has the options, layers, limits and endings of any channel.
 ///
 /// One future can receive while others send, through a reference or a clone. Dropping the last clone sends what is
-/// queued and closes the channel, and a panic resets it. To give up in mid-message, call [`abort`](Self::abort), so that
-/// the peer cannot take a part for the whole. An idle stream holds no buffer.
+/// queued and closes the channel, unless its future has panicked, been cancelled or met a [`timeout`](super::timeout):
+/// then it is reset, so that the peer cannot take a part for the whole. To give up in mid-message in any other way, as
+/// in a `select`, call [`abort`](Self::abort). An idle stream holds no buffer.
 ///
 /// It also reads and writes plain bytes, past the codec, by the traits of `futures-io`, and with the features of those
 /// names by tokio's and hyper's. Their flush leaves the sending to the end of the turn, and their reads are not

@@ -62,10 +62,16 @@ impl<F> Supervised<F> {
     fn end(self: Pin<&mut Self>) {
         let mut this = self.project();
         let is_unfinished = this.future.is_some();
-        if let Err(panic) = unwind::catch(|| this.future.set(None)) {
-            report_panic(this.origin, panic);
+        let mut drop_it = || {
+            if let Err(panic) = unwind::catch(|| this.future.set(None)) {
+                report_panic(this.origin, panic);
+            }
+        };
+        let Some(executor) = Executor::current() else { return drop_it() };
+        if is_unfinished {
+            executor.abandon(&Error::Cancelled.into(), drop_it);
         }
-        Executor::current().inspect(|executor| executor.count_end(*this.slot, is_unfinished));
+        executor.count_end(*this.slot, is_unfinished);
     }
 }
 

@@ -99,15 +99,16 @@ impl fmt::Debug for Sleep {
 ///
 /// # Errors
 ///
-/// [`TimedOut`](io::ErrorKind::TimedOut), and the future is dropped.
+/// [`TimedOut`](io::ErrorKind::TimedOut), and the future is dropped. Streams that it owned are reset, after what was
+/// queued; those that it borrowed go on.
 pub async fn timeout<F: IntoFuture>(limit: Duration, future: F) -> io::Result<F::Output> {
     let (mut future, mut limit) = (
-        pin!(future.into_future()),
+        pin!(Some(future.into_future())),
         Sleep { due: Due::AfterFirstPoll(limit.min(LONGEST_DELAY)), alarm: None },
     );
     let mut has_yielded = false;
     poll_fn(|task| {
-        if let Poll::Ready(output) = future.as_mut().poll(task) {
+        if let Some(Poll::Ready(output)) = future.as_mut().as_pin_mut().map(|it| it.poll(task)) {
             return Poll::Ready(Ok(output));
         }
         task::ready!(limit.poll_deadline(task));
@@ -115,7 +116,9 @@ pub async fn timeout<F: IntoFuture>(limit: Duration, future: F) -> io::Result<F:
         if !std::mem::replace(&mut has_yielded, true) {
             task::ready!(executor::poll_step(task));
         }
-        Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
+        let timed_out = io::ErrorKind::TimedOut.into();
+        Executor::expect_current().abandon(&timed_out, || future.set(None));
+        Poll::Ready(Err(timed_out))
     })
     .await
 }

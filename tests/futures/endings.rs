@@ -82,6 +82,51 @@ fn a_panic_resets_the_stream_even_if_a_clone_lives_on() {
 }
 
 #[test]
+fn a_future_that_is_given_up_resets_the_streams_that_it_owns_and_no_others() {
+    async fn stop_in_mid_message() -> io::Result<()> {
+        let (whole, cut) = (Stream::connect("whole:1", Raw).await?, Stream::connect("cut:1", Raw).await?);
+        cut.send(b"a part").await?;
+        drop(whole);
+        pending().await
+    }
+    let ways: [fn(&mut TestLoop); 4] = [
+        |test| {
+            let handle = test.with(|cx, _| cx.spawn(stop_in_mid_message()));
+            handle.cancel();
+        },
+        |test| {
+            let promise = test.with(|cx, _| cx.loop_handle().spawn(stop_in_mid_message));
+            assert!(promise.cancel());
+        },
+        |test| _ = test.with(|cx, _| cx.spawn(task::timeout(ms(1), stop_in_mid_message()))),
+        // The time is up in the very poll that drops the whole one.
+        |test| {
+            test.with(|cx, _| {
+                cx.spawn(async {
+                    let (whole, cut) = (Stream::connect("whole:1", Raw).await?, Stream::connect("cut:1", Raw).await?);
+                    cut.send(b"a part").await?;
+                    task::timeout(ms(0), async move {
+                        let _cut = cut;
+                        drop(whole);
+                        pending::<()>().await;
+                    })
+                    .await
+                })
+            });
+        },
+    ];
+    for (index, give_up) in ways.into_iter().enumerate() {
+        let mut test = TestLoop::new(());
+        give_up(&mut test);
+        let [whole, cut] = [(); 2].map(|()| test.accept().unwrap().0);
+        test.advance(ms(1));
+        assert_eq!(test.output(cut), b"a part");
+        assert!(test.was_reset(cut), "way {index}");
+        assert!(test.has_output_ended(whole) && !test.was_reset(whole), "way {index}");
+    }
+}
+
+#[test]
 fn bad_input_ends_in_a_reset_unless_there_is_a_last_word() {
     for (input, cause) in [
         (&b"far too long\n"[..], Error::FrameTooLong { limit: 4 }),

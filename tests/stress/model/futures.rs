@@ -29,6 +29,8 @@ enum Ending {
     Fail,
     Panic,
     Abort,
+    Cancel,
+    TimeOut,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -146,6 +148,19 @@ async fn run(mut stream: Stream<Pieces>, plan: Plan, record: Shared) -> io::Resu
             stream.abort();
             return Ok(());
         }
+        Ending::Cancel | Ending::TimeOut => {
+            // Its clone must be gone, for only the last owner ends a stream.
+            _ = receiver.await;
+            let stalled = async move {
+                let _stream = stream;
+                std::future::pending::<()>().await;
+            };
+            match plan.ending {
+                Ending::Cancel => task::spawn(stalled).cancel(),
+                _ => _ = task::timeout(Duration::from_micros(plan.seed % 100), stalled).await,
+            }
+            return Ok(());
+        }
         Ending::HalfClose => {
             record.lock().unwrap().has_ended_output = true;
             stream.shutdown_output().await.inspect_err(note)?;
@@ -246,7 +261,7 @@ fn play(seed: u64) {
             inbound_len: random_len(&mut rng) - 1,
             outbound_len: random_len(&mut rng) - 1,
             ending: rng
-                .choice([Drop, Drop, Close, Close, HalfClose, HalfClose, Fail, Panic, Abort])
+                .choice([Drop, Drop, Close, Close, HalfClose, HalfClose, Fail, Panic, Abort, Cancel, TimeOut])
                 .unwrap(),
             peer_resets: rng.u8(..6) == 0,
         };
