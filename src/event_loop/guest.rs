@@ -10,6 +10,9 @@ pub(crate) trait Guest<S>: Any {
     /// The drain has begun.
     fn drain(self: Rc<Self>, cx: &mut Context<S>, state: &mut S);
 
+    /// Whether it has work that could go on now.
+    fn is_waiting_for_time(&self) -> bool;
+
     /// Whether a graceful shutdown must still wait for it.
     fn is_busy(&self) -> bool;
 
@@ -18,6 +21,10 @@ pub(crate) trait Guest<S>: Any {
 }
 
 impl<S> Context<S> {
+    pub(crate) fn is_guest_waiting_for_time(&self) -> bool {
+        self.guest.as_ref().is_some_and(|guest| guest.is_waiting_for_time())
+    }
+
     /// Returns the loop's one guest, which `make` gives at the first call.
     #[inline]
     #[cfg(feature = "async")]

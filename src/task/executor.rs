@@ -20,6 +20,7 @@ use super::home::{Home, Runnable};
 use super::host::Host;
 use crate::event_loop::{Context, Guest, KEPT_SLOTS, Slice, Worker};
 use crate::sys::loan::Loan;
+use crate::table::Key;
 
 /// How many polls a run makes beyond the futures that were ready at its start. No time passes in a test loop, and
 /// its turns must still end.
@@ -46,6 +47,12 @@ enum Time {
     Spent,
 }
 
+struct Yielded {
+    runnable: Runnable,
+    /// The channel whose replies wait for its next poll.
+    in_batch: Option<Key>,
+}
+
 /// Is told whether the poll that it waited for has failed.
 pub(super) type AfterPoll = Box<dyn FnOnce(&mut dyn Host, Option<&io::Error>)>;
 
@@ -55,10 +62,12 @@ pub(super) struct Executor {
     state: Loan<dyn Any>,
     stage: Cell<Stage>,
     woken: RefCell<VecDeque<Runnable>>,
-    yielded: RefCell<VecDeque<Runnable>>,
+    yielded: RefCell<VecDeque<Yielded>>,
     is_run_queued: Cell<bool>,
     time: RefCell<Time>,
     free_steps: Cell<u8>,
+    /// The channel at whose step the slice ended, until its future has been queued.
+    interrupted: Cell<Option<Key>>,
     after_poll: RefCell<Vec<AfterPoll>>,
     /// How many futures the loop's end has dropped.
     cut: Cell<usize>,
@@ -93,6 +102,7 @@ impl Executor {
             is_run_queued: Cell::new(false),
             time: RefCell::new(Time::Spent),
             free_steps: Cell::new(0),
+            interrupted: Cell::new(None),
             after_poll: RefCell::default(),
             cut: Cell::new(0),
             pending: RefCell::default(),
@@ -184,7 +194,22 @@ impl Executor {
 
     #[inline]
     pub(super) fn push(&self, runnable: Runnable, has_yielded: bool) {
-        if has_yielded { &self.yielded } else { &self.woken }.borrow_mut().push_back(runnable);
+        if !has_yielded {
+            return self.woken.borrow_mut().push_back(runnable);
+        }
+        let is_in_batch =
+            |key: &Key| self.with_host(|host| host.interrupt_batch(*key)) == Some(true);
+        let in_batch = self.interrupted.take().filter(is_in_batch);
+        self.yielded.borrow_mut().push_back(Yielded { runnable, in_batch });
+    }
+
+    #[inline]
+    fn pop_yielded(&self) -> Option<Runnable> {
+        let Yielded { runnable, in_batch } = self.yielded.borrow_mut().pop_front()?;
+        if let Some(key) = in_batch {
+            self.with_host(|host| host.resume_batch(key));
+        }
+        Some(runnable)
     }
 
     #[inline]
@@ -209,7 +234,7 @@ impl Executor {
         let is_yielded_owed = Cell::new(!self.yielded.borrow().is_empty());
         let next_yielded = || {
             is_yielded_owed.set(false);
-            self.yielded.borrow_mut().pop_front()
+            self.pop_yielded()
         };
         self.begin_slice();
         self.poll_up_to(self.ready() + EXTRA_POLLS, || {
@@ -281,6 +306,21 @@ impl Executor {
             return Poll::Pending;
         }
         Poll::Ready(())
+    }
+
+    /// [`poll_step`](Self::poll_step) for a read or a write of the channel `key`.
+    #[inline]
+    pub(super) fn poll_channel_step(
+        &self,
+        host: &mut dyn Host,
+        task: &task::Context<'_>,
+        key: Key,
+    ) -> Poll<()> {
+        let polled = self.poll_step(host, task);
+        if polled.is_pending() {
+            self.interrupted.set(Some(key));
+        }
+        polled
     }
 
     pub(super) fn after_poll(&self, then: AfterPoll) {
@@ -360,6 +400,10 @@ impl<S> Guest<S> for Executor {
         }
     }
 
+    fn is_waiting_for_time(&self) -> bool {
+        self.ready() > 0
+    }
+
     fn is_busy(&self) -> bool {
         self.has_futures()
     }
@@ -368,7 +412,8 @@ impl<S> Guest<S> for Executor {
         self.lend(cx, state, |executor| {
             // Each that has been told of the drain, or whose channel has been cut, gets to see that.
             executor.home.hand_over(executor);
-            for runnable in executor.woken.take().into_iter().chain(executor.yielded.take()) {
+            let yielded = executor.yielded.take().into_iter().map(|it| it.runnable);
+            for runnable in executor.woken.take().into_iter().chain(yielded) {
                 executor.begin_slice();
                 executor.free_steps.set(FREE_STEPS);
                 runnable.run();

@@ -187,7 +187,7 @@ impl Shared {
         decode: &mut Decode<'_>,
     ) -> Poll<io::Result<()>> {
         self.poll_with_host(|host, executor| {
-            ready!(executor.poll_step(host, task));
+            ready!(executor.poll_channel_step(host, task, self.key));
             let mut status = lock(&self.status);
             match &status.receiving {
                 Receiving::Ended => return Poll::Ready(Ok(())),
@@ -226,7 +226,7 @@ impl Shared {
         put: &mut Put<'_>,
     ) -> Poll<io::Result<()>> {
         self.poll_with_host(|host, executor| {
-            ready!(executor.poll_step(host, task));
+            ready!(executor.poll_channel_step(host, task, self.key));
             let status = lock(&self.status);
             status.check()?;
             let is_last_word = matches!(status.receiving, Receiving::Failed { .. });

@@ -141,7 +141,9 @@ impl<S> LoopHandle<S> {
                 match &outcome {
                     Ok(_) => {}
                     Err(panic @ Error::Panicked(_)) => report_panic(origin, panic.clone()),
-                    Err(cause) => Executor::expect_current().abandon(&cause.clone().into(), || drop(work)),
+                    Err(cause) => {
+                        Executor::expect_current().abandon(&cause.clone().into(), || drop(work))
+                    }
                 }
                 resolver.resolve(outcome.map_err(io::Error::from));
             };

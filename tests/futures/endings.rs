@@ -84,7 +84,8 @@ fn a_panic_resets_the_stream_even_if_a_clone_lives_on() {
 #[test]
 fn a_future_that_is_given_up_resets_the_streams_that_it_owns_and_no_others() {
     async fn stop_in_mid_message() -> io::Result<()> {
-        let (whole, cut) = (Stream::connect("whole:1", Raw).await?, Stream::connect("cut:1", Raw).await?);
+        let (whole, cut) =
+            (Stream::connect("whole:1", Raw).await?, Stream::connect("cut:1", Raw).await?);
         cut.send(b"a part").await?;
         drop(whole);
         pending().await
@@ -103,7 +104,10 @@ fn a_future_that_is_given_up_resets_the_streams_that_it_owns_and_no_others() {
         |test| {
             test.with(|cx, _| {
                 cx.spawn(async {
-                    let (whole, cut) = (Stream::connect("whole:1", Raw).await?, Stream::connect("cut:1", Raw).await?);
+                    let (whole, cut) = (
+                        Stream::connect("whole:1", Raw).await?,
+                        Stream::connect("cut:1", Raw).await?,
+                    );
                     cut.send(b"a part").await?;
                     task::timeout(ms(0), async move {
                         let _cut = cut;

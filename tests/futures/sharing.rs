@@ -89,6 +89,33 @@ fn a_long_batch_of_slow_messages_takes_many_turns() {
 }
 
 #[test]
+fn the_replies_to_a_long_batch_are_gathered_but_do_not_wait_for_a_future_that_stops_in_it() {
+    const ANSWERED: usize = 12;
+    async fn answer_a_few(stream: Stream<Lines>) -> io::Result<()> {
+        for _ in 0..ANSWERED {
+            let line = stream.recv().await?.unwrap();
+            std::thread::sleep(ms(1));
+            stream.send(&line).await?;
+            task::with_loop(|_, count: &mut usize| *count += 1);
+        }
+        std::future::pending().await
+    }
+    let mut event_loop = EventLoop::new(0_usize).unwrap();
+    let listener = Server::new(event_loop.loop_handle())
+        .bind("127.0.0.1:0", |_| task::serve(Lines::default(), answer_a_few));
+    let mut client = connect(address_of(&listener.wait().unwrap()));
+    client.write_all(&[b'\n'; 2 * ANSWERED]).unwrap();
+    let mut turns_at_work = 0;
+    while *event_loop.state() < ANSWERED {
+        assert_eq!(event_loop.loop_handle().snapshot().bytes_sent, 0);
+        turn(&mut event_loop, PATIENCE);
+        turns_at_work += usize::from(*event_loop.state() > 0);
+    }
+    assert!(turns_at_work > 1);
+    client.read_exact(&mut [0; ANSWERED]).unwrap();
+}
+
+#[test]
 fn a_stream_that_nobody_reads_does_not_make_the_loop_spin() {
     let group = group_of(1);
     let hold = |stream: Stream| async move {

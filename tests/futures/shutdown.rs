@@ -1,7 +1,8 @@
 //! What a shutdown does to futures and their streams.
 
+use std::cell::RefCell;
 use std::future::{pending, poll_fn};
-use std::io;
+use std::io::{self, Write};
 use std::sync::mpsc;
 use std::task::Poll;
 use std::thread;
@@ -9,9 +10,9 @@ use std::time::Duration;
 
 use netloop::codec::{Lines, Raw};
 use netloop::task::{self, Stream};
-use netloop::{Error, EventLoop, Promise, ShutdownReport, TestLoop};
+use netloop::{Error, EventLoop, Promise, Server, ShutdownReport, TestLoop};
 
-use crate::common::{PATIENCE, group_of, ms, resolve};
+use crate::common::{PATIENCE, address_of, connect, group_of, ms, resolve};
 use crate::{Log, OnDrop, echo_lines, serve};
 
 fn shut_down(test: &mut TestLoop, timeout: Duration) -> Promise<ShutdownReport> {
@@ -68,6 +69,39 @@ fn input_that_had_arrived_is_answered_and_then_the_stream_closes_cleanly() {
     test.end_input(id);
     let report = resolve(report).unwrap();
     assert_eq!((report.channels_drained, report.channels_cut, report.futures_cut), (3, 0, 0));
+}
+
+#[test]
+fn a_receiver_is_not_told_while_a_busy_future_is_still_passing_input_on_to_it() {
+    const LINES: usize = 40;
+    let group = group_of(1);
+    thread_local!(static RECEIVER: RefCell<Option<Stream<Lines>>> = const { RefCell::new(None) });
+    let (begins, begun) = mpsc::channel();
+    let run = move |stream: Stream<Lines>| async move {
+        if stream.recv().await?.unwrap() == b"listen" {
+            RECEIVER.set(Some(stream.clone()));
+            begins.send(()).unwrap();
+            return stream.recv().await.map(drop);
+        }
+        let receiver = RECEIVER.take().unwrap();
+        begins.send(()).unwrap();
+        while let Some(line) = stream.recv().await? {
+            thread::sleep(ms(1));
+            receiver.send(&line).await?;
+        }
+        Ok(())
+    };
+    let listener = Server::new(&group)
+        .bind("127.0.0.1:0", move |_| task::serve(Lines::default(), run.clone()));
+    let address = address_of(&resolve(listener).unwrap());
+    let [mut receiver, _sender] = ["listen\n".to_owned(), "say\n".repeat(1 + LINES)].map(|input| {
+        let mut client = connect(address);
+        client.write_all(input.as_bytes()).unwrap();
+        begun.recv_timeout(PATIENCE).unwrap();
+        client
+    });
+    _ = group.shutdown_gracefully(Duration::ZERO, PATIENCE);
+    assert_eq!(io::read_to_string(&mut receiver).unwrap(), "say\n".repeat(LINES));
 }
 
 #[test]
@@ -139,7 +173,7 @@ fn a_future_that_other_threads_keep_waking_is_still_dropped_on_its_own() {
 
 #[test]
 fn a_loop_that_lives_in_a_thread_local_drops_its_futures_as_the_thread_ends() {
-    thread_local!(static LOOP: std::cell::RefCell<EventLoop> = EventLoop::new(()).unwrap().into());
+    thread_local!(static LOOP: RefCell<EventLoop> = EventLoop::new(()).unwrap().into());
     let (drops, dropped) = mpsc::channel();
     thread::spawn(|| {
         LOOP.with_borrow_mut(|event_loop| {

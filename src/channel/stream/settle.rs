@@ -141,7 +141,7 @@ impl<S> Entry<'_, S> {
     /// A batch's replies leave together, however many slices it takes.
     #[inline(always)]
     pub(super) fn send_unless_in_batch(&mut self) {
-        if self.state().inflow.is_held_by(Hold::TurnInBatch) && self.state().outflow.is_open() {
+        if self.state().inflow.is_in_mid_batch() && self.state().outflow.is_open() {
             self.reborrow().count_unsent();
         } else {
             _ = self.transmit();

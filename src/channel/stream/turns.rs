@@ -52,9 +52,8 @@ impl<S> Context<S> {
         let is_ending = self.is_ending();
         let Some(mut entry) = self.entry(key).filter(|_| !is_ending) else { return };
         entry.set_hold(hold, true);
-        entry.conn.slices_waited = entry.conn.slices_waited.wrapping_add(1);
-        if hold == Hold::TurnInBatch && entry.conn.slices_waited % SLICES_PER_SEND == 0 {
-            _ = entry.transmit();
+        if hold == Hold::TurnInBatch {
+            entry.count_slice_of_batch();
         }
         let line = if entry.is_handshaking() { Line::Newcomers } else { Line::Sockets };
         self.wait_in(line, move |cx, state| cx.take_turn(state, key));
@@ -78,6 +77,13 @@ impl<S> Context<S> {
 }
 
 impl<S> Entry<'_, S> {
+    pub(super) fn count_slice_of_batch(&mut self) {
+        self.conn.slices_waited = self.conn.slices_waited.wrapping_add(1);
+        if self.conn.slices_waited % SLICES_PER_SEND == 0 {
+            _ = self.transmit();
+        }
+    }
+
     /// Gives the kernel all that it will take, however long that is.
     pub(super) fn send_out_of_turn(&mut self) -> std::io::Result<()> {
         self.change().outflow.stop_waiting_for(Awaits::Turn);

@@ -261,7 +261,10 @@ fn play(seed: u64) {
             inbound_len: random_len(&mut rng) - 1,
             outbound_len: random_len(&mut rng) - 1,
             ending: rng
-                .choice([Drop, Drop, Close, Close, HalfClose, HalfClose, Fail, Panic, Abort, Cancel, TimeOut])
+                .choice([
+                    Drop, Drop, Close, Close, HalfClose, HalfClose, Fail, Panic, Abort, Cancel,
+                    TimeOut,
+                ])
                 .unwrap(),
             peer_resets: rng.u8(..6) == 0,
         };

@@ -47,6 +47,12 @@ pub(crate) trait PulledChannels {
     /// After an error nothing more is read, and the owner must [`fail`](Self::fail) the channel.
     fn pull(&mut self, key: Key, unit: Unit, decode: &mut Decode<'_>) -> io::Result<Pulled>;
 
+    /// For an owner whose slice has ended. If it has input left to answer, its replies wait until
+    /// [`resume_batch`](Self::resume_batch), and this returns `true`.
+    fn interrupt_batch(&mut self, key: Key) -> bool;
+
+    fn resume_batch(&mut self, key: Key);
+
     /// Writes, if the channel is writable. Returns whether it was.
     fn put_if_writable(&mut self, key: Key, put: &mut Put<'_>) -> io::Result<bool>;
 
@@ -203,6 +209,7 @@ impl<S> PulledChannels for Context<S> {
         let was_offered = entry.state().inflow.is_held_by(Hold::Pull);
         if was_offered {
             entry.set_hold(Hold::Pull, false);
+            entry.set_hold(Hold::PullInBatch, false);
         }
         if entry.state().inflow.stage() == InputStage::EndDelivered(InputEnd::Clean) {
             return Ok(Pulled::End);
@@ -231,6 +238,21 @@ impl<S> PulledChannels for Context<S> {
             entry.notify(Event::ReadComplete);
         }
         Ok(pulled)
+    }
+
+    fn interrupt_batch(&mut self, key: Key) -> bool {
+        let Some(mut entry) = self.entry(key) else { return false };
+        let inflow = entry.state().inflow;
+        let has_more = inflow.is_held_by(Hold::Pull) && inflow.has_undecoded() && entry.has_input();
+        if has_more {
+            entry.set_hold(Hold::PullInBatch, true);
+            entry.count_slice_of_batch();
+        }
+        has_more
+    }
+
+    fn resume_batch(&mut self, key: Key) {
+        self.entry(key).iter_mut().for_each(|entry| entry.set_hold(Hold::PullInBatch, false));
     }
 
     fn put_if_writable(&mut self, key: Key, put: &mut Put<'_>) -> io::Result<bool> {

@@ -23,6 +23,8 @@ pub(crate) enum Hold {
     Reply,
     /// Its owner pulls messages, and has yet to find that there is none left.
     Pull,
+    /// That owner has spent its slice with input left. Until it is next polled, its replies wait for the rest.
+    PullInBatch,
     /// By `offload_in_order`.
     Job,
     /// Its window of reserved replies is full.
@@ -153,6 +155,12 @@ impl Inflow {
     #[inline]
     pub(crate) fn awaits_turn(self) -> bool {
         self.is_held_by_any(const { Holds::of([Hold::Turn, Hold::TurnInBatch]) })
+    }
+
+    /// Whether the messages of a read are only partly answered, for lack of time.
+    #[inline]
+    pub(crate) fn is_in_mid_batch(self) -> bool {
+        self.is_held_by_any(const { Holds::of([Hold::TurnInBatch, Hold::PullInBatch]) })
     }
 
     #[inline]
