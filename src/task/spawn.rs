@@ -6,7 +6,6 @@ use std::io;
 use std::panic::Location;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::task::Poll;
 
 use async_task::WithInfo;
@@ -15,12 +14,11 @@ use super::executor::{self, Executor, Stage};
 use super::home::{Home, away_from_home, schedule};
 use super::join::JoinHandle;
 use super::supervised::{Supervised, report_panic};
-use super::waiters::Waiters;
+use super::waiters::Arrival;
 use crate::error::Error;
 use crate::event_loop::{Context, EventLoop, LoopHandle, OffloadId, Origin};
 use crate::group::GroupHandle;
 use crate::promise::{Cancellable, Promise};
-use crate::sync::Ordering;
 use crate::unwind;
 
 impl Executor {
@@ -76,29 +74,9 @@ impl<S> EventLoop<S> {
     }
 }
 
-/// Tells a future that its promise has been cancelled.
-#[derive(Default)]
-struct Cancellation {
-    has_come: AtomicBool,
-    waiters: Waiters,
-}
-
-impl Cancellation {
-    async fn wait(&self) {
-        // The waker is left before the flag is read, as another thread may set that at any time.
-        let mut waiting = pin!(self.waiters.until(|_| Poll::<()>::Pending));
-        poll_fn(|task| {
-            _ = waiting.as_mut().poll(task);
-            if self.has_come.load(Ordering::Acquire) { Poll::Ready(()) } else { Poll::Pending }
-        })
-        .await;
-    }
-}
-
-impl Cancellable for Cancellation {
+impl Cancellable for Arrival {
     fn cancel(self: Arc<Self>) {
-        self.has_come.store(true, Ordering::Release);
-        self.waiters.wake_all();
+        self.announce();
     }
 }
 
@@ -126,13 +104,13 @@ impl<S> LoopHandle<S> {
     {
         let ((promise, resolver), origin) = (Promise::new(Some(self.id())), Location::caller());
         let queued = self.execute(move |cx, _| {
-            let cancellation = Arc::new(Cancellation::default());
+            let cancellation = Arc::new(Arrival::default());
             if !resolver.on_cancel(Arc::clone(&cancellation) as _) {
                 return;
             }
             let future = async move {
                 let (mut work, mut cancelled) =
-                    (Box::pin(async { make().await }), pin!(cancellation.wait()));
+                    (Box::pin(async { make().await }), pin!(cancellation.take()));
                 let outcome = poll_fn(|task| match cancelled.as_mut().poll(task) {
                     Poll::Ready(()) => Poll::Ready(Err(Error::Cancelled)),
                     Poll::Pending => unwind::catch(|| work.as_mut().poll(task))?.map(Ok),

@@ -1,11 +1,13 @@
 //! The futures that wait for one thing. Each has a seat, so one that gives up leaves nothing behind.
 
 use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::atomic::AtomicBool;
 use std::task::{self, Poll, Waker};
 
 use slab::Slab;
 
-use crate::sync::{Mutex, lock};
+use crate::sync::{Mutex, Ordering, lock};
 
 #[derive(Default)]
 pub(super) struct Waiters(Mutex<Slab<Option<Waker>>>);
@@ -75,5 +77,33 @@ impl Waiters {
         let wakers: Vec<_> = seats.iter_mut().filter_map(|(_, waker)| waker.take()).collect();
         drop(seats);
         wakers.into_iter().for_each(Waker::wake);
+    }
+}
+
+/// News that any thread can bring, and that is kept until a future takes it.
+#[derive(Default)]
+pub(super) struct Arrival {
+    has_come: AtomicBool,
+    waiters: Waiters,
+}
+
+impl Arrival {
+    pub(super) fn announce(&self) {
+        self.has_come.store(true, Ordering::Release);
+        self.waiters.wake_all();
+    }
+
+    pub(super) async fn take(&self) {
+        // The waker is left before the flag is read, as another thread may set that at any time.
+        let mut waiting = pin!(self.waiters.until(|_| Poll::<()>::Pending));
+        poll_fn(|task| {
+            _ = waiting.as_mut().poll(task);
+            if self.has_come.swap(false, Ordering::Acquire) {
+                Poll::Ready(())
+            } else {
+                Poll::Pending
+            }
+        })
+        .await;
     }
 }
