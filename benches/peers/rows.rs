@@ -272,6 +272,7 @@ fn sharded(cases: &mut Vec<Case>) {
             )
             .server("netloop", shards::netloop)
             .server("tokio", shards::tokio)
+            .server("no shard", || floor::echo(Edge, false))
             .against(&["tokio"], target),
         );
     }
@@ -297,9 +298,10 @@ fn transfers(cases: &mut Vec<Case>) {
                 .client(move |s| client::segmented_bursts(s, bursts))
                 .server("netloop", receivers::netloop)
                 .server("mio", receivers::mio)
-                .server("bare UDP_GRO", receivers::bare)
+                .server("blocking recv", || receivers::bare(false))
+                .server("bare epoll", || receivers::bare(true))
                 .against(&["mio"], 4.0)
-                .against(&["bare UDP_GRO"], None),
+                .against(&["bare epoll"], None),
         );
     }
     cases.extend([

@@ -41,7 +41,6 @@ pub(crate) struct Slice {
     /// [`Time::NEVER`] until the clock has been read for it.
     ends: Time,
     looked_at: Time,
-
     stride: u32,
     steps_to_look: u32,
 }

@@ -62,7 +62,6 @@ impl<T> State<T> {
         }
         match mem::replace(&mut self.progress, Progress::Taken) {
             Progress::Resolved(result) => Some(result),
-
             Progress::Taken => {
                 Some(Err(io::Error::other("the promise's result was already taken")))
             }

@@ -166,7 +166,6 @@ impl Shared {
         drop(status);
         match ending {
             Some((error, has_last_word)) => host.fail(self.key, error, has_last_word),
-
             None => host.close(self.key),
         }
     }

@@ -9,6 +9,7 @@ use std::time::Instant;
 use netloop::codec::Raw;
 use netloop::{Channel, ChannelId, EventLoopGroup, Handler, LeastLoaded, Server};
 
+use crate::common::keep_busy;
 use crate::probe::*;
 
 /// Each callback about a move, with the index of its loop.
@@ -140,14 +141,6 @@ fn nothing_moves_under_an_even_load_or_for_one_heavy_channel() {
     assert_goes_quiet(&group[0]);
 }
 
-/// Keeps a loop busy until it ends, whatever its channels do.
-fn keep_busy(cx: &mut netloop::Context, _: &mut ()) {
-    thread::sleep(ms(1));
-    if cx.is_serving() {
-        cx.execute(keep_busy).unwrap();
-    }
-}
-
 #[test]
 fn joined_channels_move_together_if_the_server_knows_them_all() {
     let upstreams = group_of(1);
@@ -160,7 +153,7 @@ fn joined_channels_move_together_if_the_server_knows_them_all() {
         let bound = server.bind(ANY_PORT, move |_| (Raw, heavy.clone()));
         let clients = clients(address_of(&resolve(bound).unwrap()), 1);
         let from = usize::from(group[0].snapshot().channels == 0);
-        group[from].execute(keep_busy).unwrap();
+        group[from].execute(keep_busy::<1000>).unwrap();
         press(clients.iter(), || !is_known || moved(&group)[from] > 0);
         press_for(clients.iter(), if is_known { 50 } else { 500 });
         let count = if is_known { 2 } else { 0 };
@@ -176,7 +169,7 @@ fn least_loaded_passes_over_a_busy_loop_that_has_fewer_channels() {
     let group =
         EventLoopGroup::builder().threads(2).chooser(LeastLoaded::default()).build().unwrap();
     let _idle = clients(serve_echo(Server::new(&group[1])), 5);
-    group[0].execute(keep_busy).unwrap();
+    group[0].execute(keep_busy::<1000>).unwrap();
     wait_until("the loads show", || {
         group[0].snapshot().load > 0.8 && group[1].snapshot().load < 0.1
     });

@@ -263,3 +263,11 @@ pub fn logged() -> Vec<String> {
     });
     LINES.lock().unwrap().clone()
 }
+
+/// A task that keeps a loop busy until it ends, whatever its channels do.
+pub fn keep_busy<const MICROS: u64>(cx: &mut netloop::Context, _: &mut ()) {
+    std::thread::sleep(Duration::from_micros(MICROS));
+    if cx.is_serving() {
+        cx.execute(keep_busy::<MICROS>).unwrap();
+    }
+}

@@ -5,6 +5,7 @@ use std::io;
 use mio::net::UdpSocket;
 use mio::{Events, Interest, Poll, Token};
 use netloop::{DatagramHandler, DatagramOptions, DatagramSocket, EventLoop, Packet};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
 use super::LOOPBACK;
 use super::mio::{ready, retry};
@@ -57,14 +58,21 @@ pub fn mio() -> Result {
     }
 }
 
-/// The floor: a blocking `recv` of merged bursts, whose size it knows.
-pub fn bare() -> Result {
+/// The floors: a `recv` of merged bursts, whose size it knows. It blocks, or waits in a selector as any event loop must.
+pub fn bare(has_selector: bool) -> Result {
     let (socket, mut sum, mut buffer) =
         (std::net::UdpSocket::bind(LOOPBACK)?, Sum::default(), vec![0; 1 << 16]);
     socket2::SockRef::from(&socket).set_recv_buffer_size(RECEIVE_BUFFER)?;
     nix::sys::socket::setsockopt(&socket, nix::sys::socket::sockopt::UdpGroSegment, &true)?;
+    let selector = has_selector.then(|| Epoll::new(EpollCreateFlags::empty())).transpose()?;
+    if let Some(selector) = &selector {
+        selector.add(&socket, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
+    }
     println!("{}", socket.local_addr()?);
     loop {
+        if let Some(selector) = &selector {
+            selector.wait(&mut [EpollEvent::empty()], EpollTimeout::NONE)?;
+        }
         let (count, peer) = socket.recv_from(&mut buffer)?;
         for answer in
             buffer[..count].chunks(crate::client::DATAGRAM_BYTES).filter_map(|it| sum.add(it))

@@ -263,7 +263,6 @@ type PassEvent = fn(&mut AnyBox, Event, &mut Output<'_>) -> io::Result<Option<Ev
 
 pub(crate) struct AnyPipeline {
     pub(super) value: AnyBox,
-
     calls: &'static PipelineCalls,
 }
 

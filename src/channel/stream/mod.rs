@@ -147,7 +147,6 @@ struct Conn<S: 'static> {
     sent_directly_in: u16,
     /// How many slices it has waited for. It wraps.
     slices_waited: u8,
-
     burst: Burst,
 }
 
@@ -369,7 +368,6 @@ impl<S> Conn<S> {
             notices: QueuedNotices::default(),
             sent_directly_in: u16::MAX,
             slices_waited: 0,
-
             burst: Burst::default(),
         }
     }

@@ -63,7 +63,6 @@ pub(super) struct Life<S: 'static> {
     quiet: Duration,
     deadline: Time,
     group_drain: Option<Arc<GroupDrain<S>>>,
-
     hooks: Vec<LocalTask<S>>,
     /// Why the loop is ending, if nobody asked it to.
     failure: Option<io::Error>,
@@ -76,7 +75,6 @@ impl<S> Life<S> {
             quiet: Duration::MAX,
             deadline: Time::NEVER,
             group_drain: None,
-
             hooks: Vec::new(),
             failure: None,
         }

@@ -26,7 +26,8 @@ use super::record::{Access, OnDrain, OnError, Record, Traits};
 use super::subject::Subject;
 use super::work::Work;
 use crate::common::{
-    PATIENCE, address_of, assert_goes_quiet, in_own_process, open_fds, resolve, wait_until,
+    PATIENCE, address_of, assert_goes_quiet, in_own_process, keep_busy, open_fds, resolve,
+    wait_until,
 };
 use crate::setting;
 use crate::tape::Tape;
@@ -76,13 +77,6 @@ fn random_traits(rng: &mut Rng) -> Traits {
     }
 }
 
-fn keep_busy(cx: &mut Context, _: &mut ()) {
-    thread::sleep(Duration::from_micros(200));
-    if cx.is_serving() {
-        _ = cx.execute(keep_busy);
-    }
-}
-
 struct Run {
     rng: Rng,
     group: EventLoopGroup,
@@ -129,7 +123,7 @@ impl Run {
         let listener = resolve(server.bind("127.0.0.1:0", make)).unwrap();
         let is_skewed = seed % 16 == 5;
         if is_skewed {
-            group[0].execute(keep_busy).unwrap();
+            group[0].execute(keep_busy::<200>).unwrap();
         }
         let work = group.loops().iter().map(Work::new).collect();
         let may_be_cut = rng.u8(..4) == 0;
