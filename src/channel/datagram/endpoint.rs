@@ -1,7 +1,7 @@
 //! One datagram socket: its state, and when its queue may be sent.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use super::parked::LONGEST_HOLD_UP;
@@ -80,6 +80,8 @@ pub(super) struct Endpoint<S: 'static> {
     pub(super) reading: Reading,
     /// How many datagrams one receive takes: as many as its handler has lately dealt with in a slice.
     pub(super) batch_len: usize,
+    /// Who sent the last datagram that came alone, if that was over IP.
+    pub(super) lone_sender: Option<SocketAddr>,
     pub(super) owes_open: bool,
     pub(super) dirty: DirtyMark,
     pub(super) charge: Charge,
@@ -119,6 +121,7 @@ impl<S> Endpoint<S> {
             is_paused: false,
             reading: Reading::WhenReady,
             batch_len: BATCH,
+            lone_sender: None,
             owes_open: true,
             dirty: DirtyMark::default(),
             charge: Charge::default(),

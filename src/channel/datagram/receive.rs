@@ -24,6 +24,9 @@ const SHORTEST_IN_BURST: usize = 512;
 /// How often a detach tries to find a moment at which nothing merged is waiting.
 const ATTEMPTS_TO_UNMERGE: usize = 8;
 
+/// Each slot begins on a cache line. Where glibc would put it, the kernel's copy of a burst is a third slower on AMD's cores.
+const SLOT_ALIGNMENT: usize = 64;
+
 fn has_burst(batch: &[Received]) -> bool {
     let mut runs =
         batch.chunk_by(|a, b| a.len == b.len && a.len >= SHORTEST_IN_BURST && a.from == b.from);
@@ -42,6 +45,16 @@ fn discard_waiting(socket: &socket::Socket) {
 impl<S> Endpoint<S> {
     fn wants_packets(&self) -> bool {
         self.is_open() && !self.is_paused
+    }
+
+    /// Returns whether `batch` goes on with a conversation, as the next lone datagram of the same peer does. A burst or
+    /// a crowd goes no faster for a spin, and the loop cannot tell those from one peer by their socket.
+    fn note_senders(&mut self, batch: &[Received]) -> bool {
+        let lone = match batch {
+            [only] if only.segment_bytes.is_none() => Some(only.from.as_socket()),
+            _ => None,
+        };
+        lone.is_some_and(|sender| std::mem::replace(&mut self.lone_sender, sender) == sender)
     }
 
     /// The user may have turned merging on, so a UDP slot always has room for a merged burst.
@@ -110,10 +123,12 @@ impl<S> Context<S> {
         let datagrams = &mut self.channels().datagrams;
         let endpoint = datagrams.endpoints.get_mut(key).filter(|it| may(it))?;
         let (batch_len, slot_bytes) = (endpoint.batch_len, endpoint.slot_bytes());
-        let mut buffer = std::mem::take(&mut datagrams.buffer);
-        if buffer.len() < slot_bytes * BATCH {
-            buffer = vec![0; slot_bytes * BATCH];
+        let mut unaligned = std::mem::take(&mut datagrams.buffer);
+        if unaligned.len() < SLOT_ALIGNMENT + slot_bytes * BATCH {
+            unaligned = vec![0; SLOT_ALIGNMENT + slot_bytes * BATCH];
         }
+        let lead_in = unaligned.as_ptr().addr().wrapping_neg() % SLOT_ALIGNMENT;
+        let buffer = &mut unaligned[lead_in..];
         let mut batch = ArrayVec::new();
         let result = endpoint.port.receive(
             (&mut buffer[..slot_bytes * batch_len], slot_bytes),
@@ -128,6 +143,10 @@ impl<S> Context<S> {
         let bytes = batch.iter().map(|packet| packet.len).sum::<usize>();
         datagrams.has_swollen |= bytes > KEPT_QUEUE_BYTES;
         datagrams.traffic.received += bytes as u64;
+        if !batch.is_empty() {
+            let is_conversation = endpoint.note_senders(&batch);
+            self.skip_next_spin(!is_conversation);
+        }
 
         let began = (batch.len() > 1 || batch_len < BATCH).then(|| self.clock().now());
         let slots = batch.iter().zip(buffer.chunks(slot_bytes));
@@ -136,7 +155,7 @@ impl<S> Context<S> {
         if let Some(began) = began.filter(|_| !batch.is_empty()) {
             self.fit_batch_to_slice(key, batch.len(), began);
         }
-        self.channels().datagrams.buffer = buffer;
+        self.channels().datagrams.buffer = unaligned;
         if starts_merging
             && let Some(endpoint) = self.endpoint(key).filter(|it| it.merging == Merging::On)
         {
