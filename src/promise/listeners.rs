@@ -18,48 +18,61 @@ pub(super) struct Seat(u64);
 
 pub(super) struct Listeners<T> {
     original: Option<Listener<T>>,
-    clones: BTreeMap<Seat, Listener<T>>,
+    clones: Option<Box<Clones<T>>>,
+}
+
+struct Clones<T> {
+    listeners: BTreeMap<Seat, Listener<T>>,
     last_seat: Seat,
 }
 
 impl<T> Default for Listeners<T> {
+    #[inline]
     fn default() -> Self {
-        Listeners { original: None, clones: BTreeMap::new(), last_seat: Seat::default() }
+        Listeners { original: None, clones: None }
     }
 }
 
 impl<T> Listeners<T> {
-    pub(super) fn new_seat(&mut self) -> Seat {
-        self.last_seat.0 += 1;
-        self.last_seat
+    fn clones(&mut self) -> &mut Clones<T> {
+        self.clones.get_or_insert_with(|| {
+            Box::new(Clones { listeners: BTreeMap::new(), last_seat: Seat::default() })
+        })
     }
 
+    pub(super) fn new_seat(&mut self) -> Seat {
+        let clones = self.clones();
+        clones.last_seat.0 += 1;
+        clones.last_seat
+    }
+
+    #[inline(always)]
     pub(super) fn set(&mut self, seat: Seat, listener: Listener<T>) {
         match seat {
             Seat(0) => self.original = Some(listener),
-            _ => _ = self.clones.insert(seat, listener),
+            _ => _ = self.clones().listeners.insert(seat, listener),
         }
     }
 
     /// A clone has been dropped. Its callback still wants the result.
     pub(super) fn leave(&mut self, seat: Seat) {
-        if !matches!(self.clones.get(&seat), Some(Listener::Callback(_))) {
-            self.clones.remove(&seat);
+        let listeners = &mut self.clones().listeners;
+        if !matches!(listeners.get(&seat), Some(Listener::Callback(_))) {
+            listeners.remove(&seat);
         }
     }
 
     pub(super) fn has_callback(&self) -> bool {
-        let mut all = self.original.iter().chain(self.clones.values());
-        all.any(|listener| matches!(listener, Listener::Callback(_)))
+        let clones = self.clones.iter().flat_map(|clones| clones.listeners.values());
+        self.original.iter().chain(clones).any(|listener| matches!(listener, Listener::Callback(_)))
     }
 
-    /// The original's first, and then the clones' in the order in which those were made.
-    pub(super) fn take(&mut self) -> (Option<Listener<T>>, Vec<Listener<T>>) {
-        let clones = if self.clones.is_empty() {
-            Vec::new()
-        } else {
-            std::mem::take(&mut self.clones).into_values().collect()
-        };
-        (self.original.take(), clones)
+    /// Tells the original's first, and then the clones' in the order in which those were made.
+    #[inline(always)]
+    pub(super) fn tell_each(self, tell: impl Fn(Listener<T>)) {
+        self.original.into_iter().for_each(&tell);
+        if let Some(clones) = self.clones {
+            clones.listeners.into_values().for_each(tell);
+        }
     }
 }

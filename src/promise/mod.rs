@@ -51,7 +51,11 @@ struct Slot<T> {
 }
 
 impl<T> State<T> {
+    #[inline]
     fn take_result(&mut self) -> Option<io::Result<T>> {
+        if self.is_pending() {
+            return None;
+        }
         match (&self.progress, self.copy) {
             (Progress::Resolved(Ok(value)), Some(copy)) => {
                 return Some(unwind::catch(|| copy(value)).map_err(io::Error::from));
@@ -62,16 +66,11 @@ impl<T> State<T> {
         }
         match mem::replace(&mut self.progress, Progress::Taken) {
             Progress::Resolved(result) => Some(result),
-            Progress::Taken => {
-                Some(Err(io::Error::other("the promise's result was already taken")))
-            }
-            pending => {
-                self.progress = pending;
-                None
-            }
+            _ => Some(Err(io::Error::other("the promise's result was already taken"))),
         }
     }
 
+    #[inline]
     fn is_pending(&self) -> bool {
         matches!(self.progress, Progress::Waiting(_) | Progress::Begun)
     }
@@ -79,17 +78,22 @@ impl<T> State<T> {
 
 impl<T> Slot<T> {
     /// Resolves if `may` allows, and returns the progress that it replaced.
-    fn resolve_if(&self, may: fn(&State<T>) -> bool, outcome: Progress<T>) -> Option<Progress<T>> {
+    #[inline]
+    fn resolve_if(
+        &self,
+        may: impl FnOnce(&State<T>) -> bool,
+        outcome: Progress<T>,
+    ) -> Option<Progress<T>> {
         let mut state = lock(&self.state);
         if !may(&state) {
             return None;
         }
         let before = mem::replace(&mut state.progress, outcome);
-        let (original, clones) = state.listeners.take();
+        // Seats may then be given out again, which is harmless: nobody waits any more.
+        let listeners = mem::take(&mut state.listeners);
         drop(state);
         self.done.store(true, Ordering::Release);
-        original.into_iter().for_each(|listener| self.tell(listener));
-        clones.into_iter().for_each(|listener| self.tell(listener));
+        listeners.tell_each(|listener| self.tell(listener));
         Some(before)
     }
 
@@ -245,6 +249,7 @@ impl<T> Promise<T> {
 impl<T> Future for Promise<T> {
     type Output = io::Result<T>;
 
+    #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut task::Context<'_>) -> Poll<io::Result<T>> {
         let mut state = lock(&self.slot.state);
         match state.take_result() {
@@ -269,7 +274,7 @@ impl<T: Clone> Clone for Promise<T> {
 impl<T> Drop for Promise<T> {
     fn drop(&mut self) {
         // Clones that each wait a while and give up must not pile up.
-        if self.seat != Seat::default() {
+        if self.seat != Seat::default() && !self.is_resolved() {
             lock(&self.slot.state).listeners.leave(self.seat);
         }
     }
@@ -321,6 +326,7 @@ impl<T> Resolver<T> {
     }
 
     /// Resolves the promise, unless it has been cancelled. Its listeners run on this thread.
+    #[inline]
     pub fn resolve(mut self, result: io::Result<T>) {
         if let Some(slot) = self.0.take() {
             slot.resolve_if(State::is_pending, Progress::Resolved(result));
