@@ -104,13 +104,25 @@ impl<T> TimerStore<T> {
     #[inline]
     pub(super) fn remove(&mut self, key: Key) -> Option<T> {
         let timer = self.timers.remove(key)?;
-        if let Filed::InWheel(_) = timer.filed {
+        self.unfile(key, timer.filed);
+        Some(timer.value)
+    }
+
+    /// Like `remove`, with one copy less of the value. Returns whether there was one.
+    #[inline(always)]
+    pub(super) fn delete(&mut self, key: Key) -> bool {
+        let removed = self.timers.remove(key);
+        removed.as_ref().map(|timer| self.unfile(key, timer.filed)).is_some()
+    }
+
+    #[inline]
+    fn unfile(&mut self, key: Key, filed: Filed) {
+        if let Filed::InWheel(_) = filed {
             self.wheel.remove(key.slot());
         }
         if self.timers.len() == 0 {
             self.tickets.clear();
         }
-        Some(timer.value)
     }
 
     #[inline]

@@ -129,7 +129,9 @@ impl<S> Context<S> {
         delay: Duration,
         task: impl FnOnce(&mut Context<S>, &mut S) + 'static,
     ) -> TimerId {
-        self.set_timer_for(self.clock.now() + delay, task)
+        // Before the clock is read: copying a closure just after it was written would stall the core.
+        let task = Action::Once(LocalTask::new(task));
+        self.add_timer(self.clock.now() + delay, task)
     }
 
     /// Runs `task` once `deadline` has come.
@@ -178,7 +180,7 @@ impl<S> Context<S> {
     /// Cancels a timer. Returns `false` if it was over, as a one-shot is from the start of its run.
     #[inline]
     pub fn cancel_timer(&mut self, timer: TimerId) -> bool {
-        timer.owner == self.loop_id() && self.timers.store.remove(timer.key).is_some()
+        timer.owner == self.loop_id() && self.timers.store.delete(timer.key)
     }
 
     /// Moves a timer's next run to `delay` from now; a fixed rate then counts from there. Returns
@@ -206,8 +208,12 @@ impl<S> Context<S> {
         deadline: Time,
         task: impl FnOnce(&mut Context<S>, &mut S) + 'static,
     ) -> TimerId {
-        let key = self.timers.store.insert(deadline, Action::Once(LocalTask::new(task)));
-        TimerId { owner: self.loop_id(), key }
+        self.add_timer(deadline, Action::Once(LocalTask::new(task)))
+    }
+
+    #[inline(always)]
+    fn add_timer(&mut self, deadline: Time, action: Action<S>) -> TimerId {
+        TimerId { owner: self.loop_id(), key: self.timers.store.insert(deadline, action) }
     }
 
     fn repeat_timer(
@@ -218,7 +224,7 @@ impl<S> Context<S> {
         task: impl FnMut(&mut Context<S>, &mut S) + 'static,
     ) -> TimerId {
         let action = Action::Repeating(Repeating { run: Box::new(task), repeat, origin });
-        TimerId { owner: self.loop_id(), key: self.timers.store.insert(first, action) }
+        self.add_timer(first, action)
     }
 
     #[inline]
