@@ -1,24 +1,28 @@
 //! Selectors and strategies from outside the crate, and rebuilding.
 
+use std::cell::Cell;
 use std::io::{self, Write};
+use std::net::UdpSocket;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::task::Waker;
 
 use netloop::{
-    Interest, LoopOptions, Next, ReadyKeys, Select, SelectStrategy, Selector, Server,
-    SystemSelector, Trigger, Wait,
+    DatagramHandler, DatagramSocket, EventLoop, Interest, LoopOptions, Next, Packet, ReadyKeys,
+    Select, SelectStrategy, Selector, Server, SystemSelector, Trigger, Wait,
 };
 
 use crate::common::*;
 use crate::descriptors::pair;
 use crate::one_loop;
 
+type Fault = fn(Wait) -> Option<io::Result<()>>;
+
 /// The system's selector, except that each wait may be replaced by `fault`'s answer.
 struct Faulty {
     inner: SystemSelector,
-    fault: fn() -> Option<io::Result<()>>,
+    fault: Fault,
 }
 
 impl Selector for Faulty {
@@ -47,7 +51,7 @@ impl Selector for Faulty {
     }
 
     fn wait(&mut self, keys: &mut ReadyKeys, wait: Wait) -> io::Result<()> {
-        (self.fault)().unwrap_or_else(|| self.inner.wait(keys, wait))
+        (self.fault)(wait).unwrap_or_else(|| self.inner.wait(keys, wait))
     }
 
     fn waker(&self) -> Waker {
@@ -56,10 +60,10 @@ impl Selector for Faulty {
 }
 
 /// Options under which the first `count` selectors have `fault`.
-fn faulty(count: usize, fault: fn() -> Option<io::Result<()>>) -> LoopOptions {
+fn faulty(count: usize, fault: Fault) -> LoopOptions {
     let opened = AtomicUsize::new(0);
     LoopOptions::new().selector(move || {
-        let fault = if opened.fetch_add(1, SeqCst) < count { fault } else { || None };
+        let fault = if opened.fetch_add(1, SeqCst) < count { fault } else { |_| None };
         Ok(Faulty { inner: SystemSelector::new()?, fault })
     })
 }
@@ -117,7 +121,7 @@ fn a_failed_rebuild_keeps_the_old_selector() {
 fn a_selector_that_keeps_returning_empty_or_fails_is_replaced_and_logged() {
     in_own_process(|| {
         logged();
-        for fault in [|| Some(Ok(())), || Some(Err(io::Error::other("broken")))] {
+        for fault in [|_| Some(Ok(())), |_| Some(Err(io::Error::other("broken")))] {
             let group = one_loop(faulty(1, fault));
             assert_echoes(connect(serve_echo(Server::new(&group))), b"hello");
             assert_goes_quiet(&group[0]);
@@ -131,7 +135,7 @@ fn a_selector_that_keeps_returning_empty_or_fails_is_replaced_and_logged() {
 
 #[test]
 fn rebuilding_is_rate_limited_and_the_loop_rests_meanwhile() {
-    let group = one_loop(faulty(usize::MAX, || Some(Ok(()))).rebuild_threshold(4));
+    let group = one_loop(faulty(usize::MAX, |_| Some(Ok(()))).rebuild_threshold(4));
     let start = std::time::Instant::now();
     resolve(group.schedule(ms(200), |_, _| ()).into_promise()).unwrap();
     let (snapshot, elapsed) = (group[0].snapshot(), start.elapsed());
@@ -141,7 +145,7 @@ fn rebuilding_is_rate_limited_and_the_loop_rests_meanwhile() {
 
 #[test]
 fn a_selector_that_never_works_stops_the_group_with_its_error() {
-    let group = one_loop(faulty(usize::MAX, || Some(Err(io::Error::other("hopeless")))));
+    let group = one_loop(faulty(usize::MAX, |_| Some(Err(io::Error::other("hopeless")))));
     group[0].start().unwrap();
     assert_eq!(resolve(group[0].termination()).unwrap_err().to_string(), "hopeless");
     assert_eq!(group.await_termination(PATIENCE).unwrap_err().to_string(), "hopeless");
@@ -167,4 +171,43 @@ fn every_way_of_selecting_serves() {
         resolve(group.schedule(ms(1), |_, _| ()).into_promise()).unwrap();
     }
     assert!(asked.load(SeqCst) >= 4);
+}
+
+#[test]
+fn a_crowd_on_one_datagram_socket_causes_no_spinning() {
+    struct Count;
+
+    impl DatagramHandler<usize> for Count {
+        fn on_packet(
+            &mut self,
+            _: &mut DatagramSocket<usize>,
+            count: &mut usize,
+            _: Packet,
+        ) -> io::Result<()> {
+            *count += 1;
+            Ok(())
+        }
+    }
+
+    thread_local!(static POLLS: Cell<usize> = const { Cell::new(0) });
+    let fault: Fault = |wait| {
+        POLLS.set(POLLS.get() + usize::from(wait == Wait::Poll));
+        None
+    };
+    let options = LoopOptions::new()
+        .time_slice(ms(1000))
+        .selector(move || Ok(Faulty { inner: SystemSelector::new()?, fault }));
+    let mut event_loop = EventLoop::with_options(0, options).unwrap();
+    let id = event_loop.bind_datagram("127.0.0.1:0", Count).unwrap();
+    let address = event_loop.datagram(id).unwrap().local_address().unwrap().socket_addr().unwrap();
+    let peers = [(); 20].map(|()| UdpSocket::bind("127.0.0.1:0").unwrap());
+    poll_turns(&mut event_loop, 2);
+    POLLS.set(0);
+    for (sent, peer) in peers.iter().cycle().take(1000).enumerate() {
+        peer.send_to(b"?", address).unwrap();
+        while *event_loop.state() == sent {
+            event_loop.turn(Some(PATIENCE)).unwrap();
+        }
+    }
+    assert_eq!(POLLS.get(), 0);
 }
