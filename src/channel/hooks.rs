@@ -77,11 +77,12 @@ impl<S> Hooks<S> for ChannelHooks {
     }
 
     fn is_delivering(&self, cx: &mut Context<S>) -> bool {
-        cx.is_delivering_for_drain()
+        cx.is_delivering_for_drain() || cx.are_datagrams_delivering()
     }
 
     fn tell_of_drain(&self, cx: &mut Context<S>) {
         cx.let_streams_be_told();
+        cx.let_datagrams_be_told();
     }
 
     fn open_count(&self, cx: &Context<S>) -> usize {

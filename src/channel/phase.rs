@@ -32,7 +32,7 @@ pub(super) enum Awaits {
     Rate,
 }
 
-/// How far a shutdown has come with one channel.
+/// How far a shutdown has come with one stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Drain {
     NotBegun,

@@ -84,7 +84,7 @@ impl<S: 'static> DatagramHandler<S> for Receiver {
         let mut inbox = lock(&self.0.inbox);
         if !inbox.packets.is_empty() {
             inbox.is_paused = true;
-            socket.pause();
+            socket.pause_for_owner(true);
         }
         Ok(())
     }
@@ -161,7 +161,7 @@ impl<S> DatagramHost for Context<S> {
     }
 
     fn resume_datagrams(&mut self, id: DatagramId) {
-        _ = self.datagram(id).map(|mut socket| socket.resume());
+        _ = self.datagram(id).map(|mut socket| socket.pause_for_owner(false));
     }
 
     fn close_datagrams(&mut self, id: DatagramId) {

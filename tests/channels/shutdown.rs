@@ -1,9 +1,13 @@
 //! What the end of a loop does to its channels, and what it reports.
 
-use std::io::{ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{SocketAddr, UdpSocket};
 
 use netloop::codec::{Lines, Raw};
-use netloop::{Context, EventLoopGroup, Server, ShutdownReport};
+use netloop::{
+    Channel, Context, DatagramHandler, DatagramId, DatagramSocket, EventLoopGroup, Handler,
+    LoopHandle, Packet, Server, ShutdownReport,
+};
 
 use crate::probe::*;
 
@@ -307,4 +311,74 @@ fn input_that_had_arrived_reaches_the_channels_that_it_is_passed_on_to() {
         }
         assert_eq!(drained_and_cut(resolve(report)), (3, 0));
     }
+}
+
+#[test]
+fn input_that_had_arrived_reaches_the_datagram_socket_that_it_is_passed_on_to() {
+    /// Sends all that it gets out of a socket on another loop, to `sink`.
+    #[derive(Clone)]
+    struct Gateway {
+        exit: Option<(LoopHandle, DatagramId)>,
+        sink: SocketAddr,
+    }
+
+    impl Gateway {
+        fn pass_on(&self, data: &[u8]) -> io::Result<()> {
+            let (Some((home, exit)), data, sink) = (self.exit.clone(), data.to_vec(), self.sink)
+            else {
+                return Ok(());
+            };
+            // Each loop takes many slices over its part.
+            std::thread::sleep(ms(1));
+            Ok(home.execute(move |cx, _| {
+                std::thread::sleep(ms(2));
+                _ = cx.datagram(exit).and_then(|mut socket| socket.send_to(&data, sink));
+            })?)
+        }
+    }
+
+    impl Handler for Gateway {
+        type Codec = Lines;
+
+        fn on_read(&mut self, ch: &mut Channel, _: &mut (), line: &[u8]) -> io::Result<()> {
+            if line == b"join" { ch.write(line) } else { self.pass_on(line) }
+        }
+    }
+
+    impl DatagramHandler for Gateway {
+        fn on_packet(
+            &mut self,
+            _: &mut DatagramSocket,
+            _: &mut (),
+            packet: Packet,
+        ) -> io::Result<()> {
+            self.pass_on(packet.data)
+        }
+    }
+
+    let (group, sink) = (group_of(2), UdpSocket::bind("127.0.0.1:0").unwrap());
+    let bind = |index: usize, gateway: Gateway| {
+        let bound = group[index].submit(|cx, _| {
+            let id = cx.bind_datagram("127.0.0.1:0", gateway).unwrap();
+            (id, cx.datagram(id).unwrap().local_address().unwrap().socket_addr().unwrap())
+        });
+        resolve(bound).unwrap()
+    };
+    let mut gateway = Gateway { exit: None, sink: sink.local_addr().unwrap() };
+    gateway.exit = Some((group[1].clone(), bind(1, gateway.clone()).0));
+    let entrance = bind(0, gateway.clone()).1;
+    let listener =
+        Server::new(&group[0]).bind("127.0.0.1:0", move |_| (Lines::default(), gateway.clone()));
+    let mut client = connect(address_of(&resolve(listener).unwrap()));
+    assert_echoes(&client, b"join\n");
+
+    let stalled = crate::common::stall(&group[0]);
+    client.write_all(&b"x\n".repeat(20)).unwrap();
+    (0..20).for_each(|_| _ = sink.send_to(b"x", entrance).unwrap());
+    let report = group.shutdown_gracefully(ms(0), 2 * PATIENCE);
+    drop(stalled);
+    assert_eq!(read_to_end(client), b"");
+    assert_eq!(drained_and_cut(resolve(report)), (3, 0));
+    sink.set_nonblocking(true).unwrap();
+    assert_eq!((0..).take_while(|_| sink.recv(&mut [0]).is_ok()).count(), 40);
 }

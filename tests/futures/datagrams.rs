@@ -39,6 +39,25 @@ fn a_slow_server_gets_every_datagram_in_order_and_is_told_of_the_drain() {
 }
 
 #[test]
+fn the_drain_comes_after_all_that_had_arrived_however_slowly_that_is_taken() {
+    let mut test = TestLoop::new(());
+    let served = test.with(|cx, _| {
+        cx.spawn(async {
+            let (socket, mut count) = (Datagrams::bind("0.0.0.0:53").unwrap(), 0);
+            while socket.recv_from().await.is_ok() {
+                task::sleep(ms(1)).await;
+                count += 1;
+            }
+            count
+        })
+    });
+    (0..100).for_each(|n| assert!(test.feed_datagram(TestDatagram::new(CLIENT, SERVER, [n]))));
+    _ = test.with(|cx, _| cx.loop_handle().shutdown_gracefully(Duration::ZERO, PATIENCE));
+    test.advance(ms(100));
+    assert_eq!(served.wait().unwrap(), 100);
+}
+
+#[test]
 fn a_connected_socket_hears_of_a_refusal() {
     let closed = std::net::UdpSocket::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     let outcome = EventLoop::new(()).unwrap().block_on(async move {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{fmt, io};
 
 use super::DatagramPeer;
-use super::endpoint::{Endpoint, Fate, Pressure};
+use super::endpoint::{Endpoint, Fate, Pauses, Pressure};
 use crate::current::LoopId;
 use crate::error::Describe;
 use crate::event_loop::Context;
@@ -177,12 +177,24 @@ impl<S> DatagramSocket<'_, S> {
     /// Receives nothing more until [`resume`](Self::resume). The rest of a batch that has already
     /// been received is still delivered.
     pub fn pause(&mut self) {
-        self.cx.channels().datagrams.change(self.key, |endpoint| endpoint.is_paused = true);
+        self.set_pause(Pauses::USER, true);
     }
 
     /// Undoes [`pause`](Self::pause).
     pub fn resume(&mut self) {
-        self.cx.channels().datagrams.change(self.key, |endpoint| endpoint.is_paused = false);
+        self.set_pause(Pauses::USER, false);
+    }
+
+    #[cfg(feature = "async")]
+    pub(crate) fn pause_for_owner(&mut self, is_paused: bool) {
+        self.set_pause(Pauses::OWNER, is_paused);
+    }
+
+    fn set_pause(&mut self, pause: Pauses, is_paused: bool) {
+        self.cx
+            .channels()
+            .datagrams
+            .change(self.key, |endpoint| endpoint.pauses.set(pause, is_paused));
     }
 
     /// Delivers nothing more, sends what is queued, and closes. If any of that cannot be sent,

@@ -4,12 +4,13 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use super::drain::Drain;
 use super::parked::LONGEST_HOLD_UP;
 use super::queue::SendQueue;
 use super::{DatagramHandler, DatagramOptions, DatagramPeer};
 use crate::channel::dirty::DirtyMark;
 use crate::channel::memory::{Account, Charge, Load};
-use crate::channel::phase::{Awaits, Drain, Phase, RETRY_DELAY};
+use crate::channel::phase::{Awaits, Phase, RETRY_DELAY};
 use crate::error::{Error, invalid};
 use crate::event_loop::{Time, TimerId};
 use crate::pipeline::CloseReason;
@@ -27,6 +28,16 @@ pub(super) enum Fate {
     Close,
     Detach,
     Cut(CloseReason),
+}
+
+bitflags::bitflags! {
+    /// Who has stopped it from receiving.
+    #[derive(Clone, Copy)]
+    pub(super) struct Pauses: u8 {
+        const USER = 1;
+        /// A future has yet to take the last batch. A drain waits for this pause.
+        const OWNER = 2;
+    }
 }
 
 /// How a socket is read.
@@ -76,7 +87,7 @@ pub(super) struct Endpoint<S: 'static> {
     pub(super) fate: Fate,
     pub(super) drain: Drain,
     pub(super) registered: Interest,
-    pub(super) is_paused: bool,
+    pub(super) pauses: Pauses,
     pub(super) reading: Reading,
     /// How many datagrams one receive takes: as many as its handler has lately dealt with in a slice.
     pub(super) batch_len: usize,
@@ -118,7 +129,7 @@ impl<S> Endpoint<S> {
             fate: Fate::Close,
             drain: Drain::NotBegun,
             registered: Interest::READ,
-            is_paused: false,
+            pauses: Pauses::empty(),
             reading: Reading::WhenReady,
             batch_len: BATCH,
             lone_sender: None,

@@ -78,8 +78,8 @@ pub trait DatagramHandler<S: 'static = ()>: 'static {
         log::debug!("datagram socket: {error}");
     }
 
-    /// The loop is shutting down, and the datagrams that had arrived have been delivered. By default
-    /// this closes the socket.
+    /// The loop is shutting down, and what had arrived, here and at the group's other sockets, has been
+    /// delivered. By default this closes the socket.
     fn on_drain(&mut self, socket: &mut DatagramSocket<'_, S>, state: &mut S) -> io::Result<()> {
         socket.close();
         Ok(())

@@ -1,6 +1,7 @@
 //! UDP and Unix datagram sockets. As with streams, calls change state and the turn's end acts on it.
 
 mod api;
+mod drain;
 mod endpoint;
 mod handler;
 mod open;
@@ -15,13 +16,14 @@ use std::io;
 use std::sync::Arc;
 
 pub use self::api::{DatagramId, DatagramSocket};
+use self::drain::Drain;
 use self::endpoint::{Endpoint, Fate};
 pub use self::handler::DatagramHandler;
 pub use self::options::DatagramOptions;
 pub use self::packet::{DatagramPeer, Packet};
 use super::dirty::DirtyList;
 use super::memory::{Account, Charge};
-use super::phase::Drain;
+
 use super::{DATAGRAM_TAG, Traffic};
 use crate::error::Error;
 use crate::pipeline::CloseReason;
@@ -118,7 +120,7 @@ impl<S> Datagrams<S> {
 
     pub(super) fn drain(&mut self) {
         for key in self.endpoints.keys() {
-            self.change(key, |endpoint| endpoint.drain = Drain::Reading);
+            self.change(key, |endpoint| endpoint.drain = Drain::BEGUN);
         }
     }
 

@@ -3,9 +3,10 @@
 use std::io;
 use std::os::fd::OwnedFd;
 
+use super::drain::Drain;
 use super::endpoint::Endpoint;
 use super::{BindInMemory, DatagramHandler, DatagramId, DatagramOptions, DatagramSocket};
-use crate::channel::phase::{Drain, Phase};
+use crate::channel::phase::Phase;
 use crate::channel::socket_options::set_buffer_sizes;
 use crate::error::{Describe, Error, invalid};
 use crate::event_loop::Context;
@@ -106,7 +107,7 @@ impl<S> Context<S> {
         self.check_open()?;
         let endpoint =
             Endpoint::new(port, file, *options, Box::new(handler), std::any::type_name::<H>());
-        let drain = if self.is_serving() { Drain::NotBegun } else { Drain::Reading };
+        let drain = if self.is_serving() { Drain::NotBegun } else { Drain::BEGUN };
         let (channels, selector) = self.channels_and_selector();
         let key = channels.datagrams.insert(endpoint, selector)?;
         channels.datagrams.change(key, |endpoint| endpoint.drain = drain);

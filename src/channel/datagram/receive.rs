@@ -4,6 +4,7 @@ use std::io;
 
 use arrayvec::ArrayVec;
 
+use super::drain::LAST_PACKETS;
 use super::endpoint::{Endpoint, Fate, Merging, Reading};
 use super::queue::connected_peer;
 use super::turn::KEPT_QUEUE_BYTES;
@@ -15,8 +16,6 @@ use crate::sys::{Interest, socket};
 use crate::table::Key;
 use crate::wire::Address;
 
-/// How many datagrams are delivered ahead of `on_drain` or a detach: more than a default socket buffer holds.
-const LAST_PACKETS: usize = 4096;
 /// This many datagrams in a row, of one length and from one peer, are a burst that could have been merged.
 const SHORTEST_BURST: usize = 4;
 /// Protocols that send bursts fill their datagrams.
@@ -43,8 +42,8 @@ fn discard_waiting(socket: &socket::Socket) {
 }
 
 impl<S> Endpoint<S> {
-    fn wants_packets(&self) -> bool {
-        self.is_open() && !self.is_paused
+    pub(super) fn wants_packets(&self) -> bool {
+        self.is_open() && self.pauses.is_empty()
     }
 
     /// Returns whether `batch` goes on with a conversation, as the next lone datagram of the same peer does. A burst or
@@ -80,10 +79,6 @@ impl<S> Context<S> {
         }
     }
 
-    pub(super) fn receive_before_drain(&mut self, state: &mut S, key: Key) {
-        self.receive_last_packets(state, key, Endpoint::wants_packets);
-    }
-
     fn receive_last_packets(&mut self, state: &mut S, key: Key, may: fn(&Endpoint<S>) -> bool) {
         let mut received = 0;
         while received < LAST_PACKETS
@@ -114,7 +109,7 @@ impl<S> Context<S> {
     }
 
     /// Returns how many it has delivered, if there may be more.
-    fn receive_packets(
+    pub(super) fn receive_packets(
         &mut self,
         state: &mut S,
         key: Key,

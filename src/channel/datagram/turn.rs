@@ -7,7 +7,7 @@ use super::{DatagramHandler, DatagramSocket};
 use crate::channel::DATAGRAM_TAG;
 use crate::channel::lift::with_handler;
 use crate::channel::memory::Side;
-use crate::channel::phase::{Awaits, Drain, Phase};
+use crate::channel::phase::{Awaits, Phase};
 use crate::error::Error;
 use crate::event_loop::{Context, Line, Slice, Time, Worker};
 use crate::pipeline::CloseReason;
@@ -204,13 +204,7 @@ impl<S> Context<S> {
         for _ in 0..self.channels().datagrams.dirty.len() {
             let Some(key) = self.channels().datagrams.dirty.pop() else { break };
             self.open_datagram(state, key);
-            if self.endpoint(key).is_some_and(|endpoint| endpoint.drain == Drain::Reading) {
-                self.receive_before_drain(state, key);
-                self.channels().datagrams.change(key, |endpoint| endpoint.drain = Drain::Told);
-                self.tell_datagram(state, key, |handler, socket, state| {
-                    handler.on_drain(socket, state)
-                });
-            }
+            self.advance_datagram_drain(state, key);
             self.flush_datagrams(key, self.turn_began(), false);
             let Some(endpoint) = self.endpoint(key) else { continue };
             endpoint.dirty.clear();
@@ -230,7 +224,7 @@ impl<S> Context<S> {
         datagrams.traffic.sent += endpoint.queue.take_sent();
         datagrams.has_swollen |= endpoint.queue.footprint() > KEPT_QUEUE_BYTES;
         let mut interest = Interest::empty();
-        let is_asking = !endpoint.is_paused && endpoint.reading == Reading::WhenReady;
+        let is_asking = endpoint.pauses.is_empty() && endpoint.reading == Reading::WhenReady;
         interest.set(Interest::READ, endpoint.is_open() && is_asking);
         interest.set(Interest::WRITE, endpoint.awaits == Awaits::Writable);
         match endpoint.phase() {

@@ -47,8 +47,10 @@ enum Stage {
     AwaitingDeliveries {
         until: Time,
     },
-    /// Until the tasks that this input has sent here have run.
-    RunningForwardedTasks,
+    /// Until the messages that this input has sent here have run.
+    RunningForwardedMessages,
+    /// The same for these tasks.
+    RunningForwardedTasks(TaskCounts),
     Draining {
         last_task: Time,
     },
@@ -162,17 +164,17 @@ impl<S> Context<S> {
     fn advance_towards_drain(&mut self, state: &mut S, ran: TaskCounts) {
         let (now, waiting) = (self.clock.now(), self.waiting_tasks());
         if let Stage::RunningEarlierTasks(earlier) = &mut self.life.stage {
-            let left = |count: fn(&TaskCounts) -> usize| {
-                count(earlier).saturating_sub(count(&ran)).min(count(&waiting))
-            };
-            let (from_other_threads, local) = (left(|n| n.from_other_threads), left(|n| n.local));
-            *earlier = TaskCounts { others: 0, from_other_threads, local };
-            if earlier.total() > 0 {
+            if !earlier.count_off(ran, waiting) {
                 return;
             }
             let patience = LONGEST_WAIT_FOR_SIBLINGS.min(self.life.deadline.since(now) / 2);
             self.life.stage = Stage::AwaitingSiblings { until: now + patience };
             self.tell_siblings(Progress::Delivering);
+        }
+        if let Stage::RunningForwardedTasks(forwarded) = &mut self.life.stage
+            && forwarded.count_off(ran, waiting)
+        {
+            self.tell_of_drain();
         }
         let are_siblings_ready = || self.life.group_drain.as_ref().is_none_or(|it| it.has_begun());
         match self.life.stage {
@@ -202,9 +204,11 @@ impl<S> Context<S> {
         if let Stage::AwaitingDeliveries { until } = self.life.stage
             && (now >= until || self.life.group_drain.as_ref().is_none_or(|it| it.has_delivered()))
         {
-            self.life.stage = Stage::RunningForwardedTasks;
+            self.life.stage = Stage::RunningForwardedMessages;
             // Through the queue, behind what that input has sent here.
-            _ = self.handle.post(|cx, _| cx.tell_of_drain());
+            _ = self
+                .handle
+                .post(|cx, _| cx.life.stage = Stage::RunningForwardedTasks(cx.waiting_tasks()));
         }
     }
 

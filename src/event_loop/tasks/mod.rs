@@ -114,6 +114,19 @@ impl TaskCounts {
     pub(super) fn total(self) -> usize {
         self.others + self.from_other_threads + self.local
     }
+
+    /// For counts of tasks that were once at the front of their queues. Returns whether all of those have run.
+    pub(super) fn count_off(&mut self, ran: TaskCounts, waiting: TaskCounts) -> bool {
+        let left = |count: fn(&TaskCounts) -> usize| {
+            count(self).saturating_sub(count(&ran)).min(count(&waiting))
+        };
+        *self = TaskCounts {
+            others: 0,
+            from_other_threads: left(|n| n.from_other_threads),
+            local: left(|n| n.local),
+        };
+        self.total() == 0
+    }
 }
 
 impl<S> Context<S> {
