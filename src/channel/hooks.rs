@@ -77,7 +77,7 @@ impl<S> Hooks<S> for ChannelHooks {
     }
 
     fn is_delivering(&self, cx: &mut Context<S>) -> bool {
-        cx.is_delivering_for_drain() || cx.are_datagrams_delivering()
+        cx.is_delivering_for_drain()
     }
 
     fn tell_of_drain(&self, cx: &mut Context<S>) {

@@ -4,14 +4,16 @@
 use std::any::Any;
 use std::rc::Rc;
 
+use super::clock::Time;
 use super::context::Context;
 
 pub(crate) trait Guest<S>: Any {
-    /// The drain has begun.
+    /// Handlers are now told of the drain.
     fn drain(self: Rc<Self>, cx: &mut Context<S>, state: &mut S);
 
-    /// Whether it has work that could go on now.
-    fn is_waiting_for_time(&self) -> bool;
+    /// Whether the loop's pending work may be its taking of input. It is asked once a turn, while a drain waits for
+    /// input to be delivered.
+    fn may_be_taking_input(&self, now: Time) -> bool;
 
     /// Whether a graceful shutdown must still wait for it.
     fn is_busy(&self) -> bool;
@@ -21,10 +23,6 @@ pub(crate) trait Guest<S>: Any {
 }
 
 impl<S> Context<S> {
-    pub(crate) fn is_guest_waiting_for_time(&self) -> bool {
-        self.guest.as_ref().is_some_and(|guest| guest.is_waiting_for_time())
-    }
-
     /// Returns the loop's one guest, which `make` gives at the first call.
     #[inline]
     #[cfg(feature = "async")]

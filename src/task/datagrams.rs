@@ -108,7 +108,9 @@ impl<S: 'static> DatagramHandler<S> for Receiver {
     }
 
     fn on_drain(&mut self, socket: &mut DatagramSocket<'_, S>, state: &mut S) -> io::Result<()> {
-        self.tell(socket, state, |inbox| inbox.is_drain_untold = true)
+        // As with a stream that a future has connected, a request may be in flight.
+        let is_client = socket.has_peer();
+        self.tell(socket, state, |inbox| inbox.is_drain_untold = !is_client)
     }
 
     fn on_close(&mut self, cx: &mut Context<S>, state: &mut S, reason: CloseReason) {
@@ -210,9 +212,10 @@ impl Datagrams {
     ///
     /// # Errors
     ///
-    /// The socket has closed. Any other error is given once, and the socket goes on: [`Error::Draining`], or on a
-    /// [connected](DatagramSocket::set_peer) socket a failure to reach its peer. On other sockets such failures are only
-    /// logged, so that one bad peer does not end a server's loop.
+    /// The socket has closed. Any other error is given once, and the socket goes on. On a
+    /// [connected](DatagramSocket::set_peer) socket that is a failure to reach its peer. On any other it is
+    /// [`Error::Draining`], after the datagrams that had arrived; there such failures are only logged,
+    /// so that one bad peer does not end a server's loop.
     pub async fn recv_from(&self) -> io::Result<(Vec<u8>, DatagramPeer)> {
         self.next().await.map(|received| (received.data, received.from))
     }
@@ -228,7 +231,7 @@ impl Datagrams {
             self.home.with_host(|host, executor| {
                 ready!(executor.poll_step(host, task));
                 let inbox = &mut *lock(&self.shared.inbox);
-                let next = inbox.packets.pop_front();
+                let next = inbox.packets.pop_front().inspect(|_| executor.note_input_taken());
                 if inbox.packets.is_empty() && std::mem::take(&mut inbox.is_paused) {
                     host.resume_datagrams(self.id);
                 }

@@ -18,7 +18,8 @@ use slab::Slab;
 
 use super::home::{Home, Runnable};
 use super::host::Host;
-use crate::event_loop::{Context, Guest, KEPT_SLOTS, Slice, Worker};
+use super::lull::Lull;
+use crate::event_loop::{self, Context, Guest, KEPT_SLOTS, Slice, Worker};
 use crate::sys::loan::Loan;
 use crate::table::Key;
 
@@ -61,6 +62,7 @@ pub(super) struct Executor {
     host: Loan<dyn Host>,
     state: Loan<dyn Any>,
     stage: Cell<Stage>,
+    lull: Lull,
     woken: RefCell<VecDeque<Runnable>>,
     yielded: RefCell<VecDeque<Yielded>>,
     is_run_queued: Cell<bool>,
@@ -92,11 +94,12 @@ impl Executor {
             home: Arc::new(Home::new(cx.loop_handle().clone())),
             host: Loan::new(),
             state: Loan::new(),
-            stage: Cell::new(match (cx.is_serving(), cx.is_ending()) {
-                (true, _) => Stage::Serving,
-                (_, false) => Stage::Draining,
+            stage: Cell::new(match (cx.may_tell_of_drain(), cx.is_ending()) {
                 (_, true) => Stage::Ended,
+                (true, _) => Stage::Draining,
+                (false, _) => Stage::Serving,
             }),
+            lull: Lull::default(),
             woken: RefCell::default(),
             yielded: RefCell::default(),
             is_run_queued: Cell::new(false),
@@ -132,6 +135,11 @@ impl Executor {
     #[inline]
     pub(super) fn stage(&self) -> Stage {
         self.stage.get()
+    }
+
+    #[inline]
+    pub(super) fn note_input_taken(&self) {
+        self.lull.end();
     }
 
     /// Returns `None` if the loop is borrowed already.
@@ -400,8 +408,8 @@ impl<S> Guest<S> for Executor {
         }
     }
 
-    fn is_waiting_for_time(&self) -> bool {
-        self.ready() > 0
+    fn may_be_taking_input(&self, now: event_loop::Time) -> bool {
+        self.lull.count_turn(now)
     }
 
     fn is_busy(&self) -> bool {

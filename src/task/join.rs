@@ -31,8 +31,8 @@ impl Wake for Unpark {
 }
 
 impl<T> JoinHandle<T> {
-    /// Has the future dropped, on its loop's thread, and not polled again. Streams that it owned are reset, after
-    /// what was queued.
+    /// Has the future dropped, on its loop's thread, and not polled again. Streams that it alone owned are
+    /// [reset](super::Stream), after what was queued.
     pub fn cancel(mut self) {
         self.task = None;
     }

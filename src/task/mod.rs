@@ -43,6 +43,7 @@ mod host;
 mod hyper;
 mod io_traits;
 mod join;
+mod lull;
 mod session;
 mod shared;
 mod signals;

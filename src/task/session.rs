@@ -31,7 +31,7 @@ struct PanicGuard(Arc<Shared>);
 impl Drop for PanicGuard {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            self.0.release_soon();
+            self.0.after_poll(|shared, host, panic| shared.release(host, panic));
         }
     }
 }
@@ -41,7 +41,8 @@ impl Drop for PanicGuard {
 /// handshakes.
 ///
 /// If `run` fails, the stream is reset after what was queued, as are other streams that it drops as it returns.
-/// So a part never passes for the whole. [`Error::Draining`] is the exception, and closes its own stream cleanly.
+/// So a part never passes for the whole. The exception is an [`Error::Draining`] from this stream's own `recv`, which
+/// closes it cleanly.
 #[track_caller]
 pub fn serve<S: 'static, C: Pipeline, F>(
     codec: C,
@@ -55,8 +56,7 @@ where
         let (stream, own) = (Stream::new(Arc::clone(&shared)), PanicGuard(shared));
         let future = async move {
             if let Err(error) = run(stream).await {
-                let failure =
-                    Some(&error).filter(|error| Error::of(error) != Some(&Error::Draining));
+                let failure = Some(&error).filter(|error| !own.0.is_own_drain(error));
                 _ = own.0.home.with_host(|host, _| own.0.release(host, failure));
                 Executor::expect_current().finish_poll(Some(&error));
             }

@@ -36,6 +36,8 @@ enum Receiving {
     Open,
     /// The next `recv` says that the loop is draining.
     DrainUntold,
+    /// The last `recv` said so.
+    DrainJustTold,
     Ended,
     /// The input was bad. The channel is still open, for a last word.
     Failed {
@@ -62,6 +64,8 @@ struct Status {
     is_codec_passed_by: bool,
     hang_up: Option<HangUp>,
     has_ended_output: bool,
+    /// Whether the last owner to let go did so in good order, and nothing has been written since.
+    is_vouched_for: bool,
     /// The tags of the latest mark, and of the latest that has reached the kernel.
     marked: u64,
     sent: u64,
@@ -126,25 +130,42 @@ impl Shared {
         self.streams.fetch_add(1, Ordering::Relaxed);
     }
 
+    /// The last owner to let go ends the channel.
     pub(super) fn drop_owner(self: &Arc<Self>) {
-        if self.streams.fetch_sub(1, Ordering::AcqRel) == 1 {
-            self.release_soon();
-        }
+        self.after_poll(|shared, host, failure| {
+            let mut status = lock(&shared.status);
+            // A future is dropped a moment after its cancel, and so outlives the owner that cancels it and returns.
+            let is_harmless =
+                |error| status.is_vouched_for && Error::of(error) == Some(&Error::Cancelled);
+            let failure = failure.filter(|&error| !is_harmless(error));
+            status.is_vouched_for = failure.is_none();
+            drop(status);
+            let is_last = shared.streams.fetch_sub(1, Ordering::AcqRel) == 1;
+            if is_last && (failure.is_some() || !host.is_handed_over(shared.key)) {
+                shared.release(host, failure);
+            }
+        });
     }
 
-    /// Ends the channel after the poll that is under way, when it is known whether that has failed.
-    pub(super) fn release_soon(self: &Arc<Self>) {
+    /// Calls `then` after the poll that is under way, when it is known whether that has failed.
+    pub(super) fn after_poll(
+        self: &Arc<Self>,
+        then: impl FnOnce(Arc<Shared>, &mut dyn Host, Option<&io::Error>) + Send + 'static,
+    ) {
         let shared = Arc::clone(self);
         let panic = std::thread::panicking()
             .then(|| io::Error::from(Error::Panicked("the stream's owner".into())));
         self.home.soon(move |_, executor| {
             executor.after_poll(Box::new(move |host, failure| {
-                let failure = failure.or(panic.as_ref());
-                if failure.is_some() || !host.is_handed_over(shared.key) {
-                    shared.release(host, failure);
-                }
+                then(shared, host, failure.or(panic.as_ref()))
             }));
         });
+    }
+
+    /// Whether `error` is the notice of a drain that the last `recv` gave.
+    pub(super) fn is_own_drain(&self, error: &io::Error) -> bool {
+        Error::of(error) == Some(&Error::Draining)
+            && matches!(lock(&self.status).receiving, Receiving::DrainJustTold)
     }
 
     pub(super) fn wake_all(&self) {
@@ -192,8 +213,12 @@ impl Shared {
                 Receiving::Ended => return Poll::Ready(Ok(())),
                 Receiving::Failed { error, .. } => return Poll::Ready(Err(duplicate(error))),
                 Receiving::DrainUntold if unit == Unit::Message => {
-                    status.receiving = Receiving::Open;
+                    status.receiving = Receiving::DrainJustTold;
                     return Poll::Ready(Err(Error::Draining.into()));
+                }
+                Receiving::DrainJustTold => {
+                    status.receiving = Receiving::Open;
+                    status.check()?;
                 }
                 Receiving::Open | Receiving::DrainUntold => status.check()?,
             }
@@ -203,7 +228,10 @@ impl Shared {
             let unit =
                 if is_replaced && unit == Unit::Message { Unit::MessageAfterBytes } else { unit };
             match host.pull(self.key, unit, decode) {
-                Ok(Pulled::Message) => Poll::Ready(Ok(())),
+                Ok(Pulled::Message) => {
+                    executor.note_input_taken();
+                    Poll::Ready(Ok(()))
+                }
                 Ok(Pulled::Nothing) => Poll::Pending,
                 Ok(Pulled::End) => {
                     lock(&self.status).receiving = Receiving::Ended;
@@ -226,8 +254,9 @@ impl Shared {
     ) -> Poll<io::Result<()>> {
         self.poll_with_host(|host, executor| {
             ready!(executor.poll_channel_step(host, task, self.key));
-            let status = lock(&self.status);
+            let mut status = lock(&self.status);
             status.check()?;
+            status.is_vouched_for = false;
             let is_last_word = matches!(status.receiving, Receiving::Failed { .. });
             drop(status);
             if !host.put_if_writable(self.key, put)? {

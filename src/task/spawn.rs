@@ -106,7 +106,7 @@ impl<S> LoopHandle<S> {
         let queued = self.execute(move |cx, _| {
             let cancellation = Arc::new(Arrival::default());
             if !resolver.on_cancel(Arc::clone(&cancellation) as _) {
-                return;
+                cancellation.announce();
             }
             let future = async move {
                 let (mut work, mut cancelled) =
@@ -183,8 +183,8 @@ pub async fn yield_now() {
     .await;
 }
 
-/// Waits until a shutdown has reached this loop. The shutdown waits for every future, so one that would run for
-/// ever must watch this.
+/// Waits until a shutdown has reached this loop, and the input that had arrived has been delivered. The shutdown waits
+/// for every future, so one that would run for ever must watch this.
 pub async fn draining() {
     let home = Arc::clone(Executor::expect_current().home());
     let is_serving = || Executor::expect_current().stage() == Stage::Serving;

@@ -19,10 +19,12 @@ use crate::wire::Address;
 /// A channel with the codec `C`, for futures on its loop. It comes from [`serve`](super::serve) or
 /// [`connect`](Self::connect), and has the options, layers, limits and endings of any channel.
 ///
-/// One future can receive while others send, through a reference or a clone. Dropping the last clone sends what is
-/// queued and closes the channel, unless its future has panicked, been cancelled or met a [`timeout`](super::timeout):
-/// then it is reset, so that the peer cannot take a part for the whole. To give up in mid-message in any other way, as
-/// in a `select`, call [`abort`](Self::abort). An idle stream holds no buffer.
+/// One future can receive while others send, through a reference or a clone. An idle stream holds no buffer.
+///
+/// Dropping the last clone sends what is queued and closes the channel. If its future has panicked, met a
+/// [`timeout`](super::timeout) or been cancelled, the channel is reset instead, so that the peer cannot take a part for
+/// the whole. A cancel resets nothing if another clone has been dropped in good order since the last write, so a helper
+/// can be cancelled when its work is over. To give up in mid-message then, or in a `select`, call [`abort`](Self::abort).
 ///
 /// It also reads and writes plain bytes, past the codec, by the traits of `futures-io`, and with the features of those
 /// names by tokio's and hyper's. Their flush leaves the sending to the end of the turn, and their reads are not

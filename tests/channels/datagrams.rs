@@ -564,3 +564,38 @@ fn a_burst_for_a_deaf_unix_peer_does_not_leave_others_waiting_for_writability() 
     poll_turns(&mut rig.event_loop, 10);
     assert_eq!(honest.recv(&mut [0]).unwrap(), 1);
 }
+
+#[test]
+fn a_refusal_does_not_end_the_delivery_of_what_had_arrived_before_a_drain() {
+    struct Count;
+
+    impl DatagramHandler<usize> for Count {
+        fn on_packet(
+            &mut self,
+            _: &mut DatagramSocket<usize>,
+            count: &mut usize,
+            _: Packet,
+        ) -> io::Result<()> {
+            *count += 1;
+            Ok(())
+        }
+    }
+
+    let (mut event_loop, peer) =
+        (EventLoop::new(0).unwrap(), UdpSocket::bind("127.0.0.1:0").unwrap());
+    let id = event_loop.bind_datagram("127.0.0.1:0", Count).unwrap();
+    event_loop.datagram(id).unwrap().set_peer(peer.local_addr().unwrap()).unwrap();
+    // In a task, so that it all comes after the last poll before the drain.
+    let arrive = move |cx: &mut netloop::Context<usize>, _: &mut usize| {
+        let socket = cx.datagram(id).unwrap();
+        let address = socket.local_address().unwrap().socket_addr().unwrap();
+        (0..10).for_each(|_| _ = peer.send_to(b"x", address).unwrap());
+        // It keeps its port, and refuses all others.
+        peer.connect(peer.local_addr().unwrap()).unwrap();
+        socket2::SockRef::from(&socket.fd()).send(b"x").unwrap();
+    };
+    event_loop.execute(arrive).unwrap();
+    _ = event_loop.loop_handle().shutdown_gracefully(ms(0), PATIENCE);
+    event_loop.run().unwrap();
+    assert_eq!(*event_loop.state(), 10);
+}

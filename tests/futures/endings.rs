@@ -131,6 +131,44 @@ fn a_future_that_is_given_up_resets_the_streams_that_it_owns_and_no_others() {
 }
 
 #[test]
+fn a_future_that_is_cancelled_before_it_begins_resets_the_stream_that_it_was_given() {
+    let mut test = TestLoop::new(());
+    let stream =
+        test.with(|cx, _| cx.spawn(Stream::connect("backend:1", Raw))).wait().unwrap().unwrap();
+    let (id, _) = test.accept().unwrap();
+    let send_the_rest = || async move { stream.send(b"the rest").await };
+    assert!(test.with(|cx, _| cx.loop_handle().spawn(send_the_rest).cancel()));
+    assert!(test.output(id).is_empty() && test.was_reset(id));
+}
+
+#[test]
+fn cancelling_a_helper_resets_the_stream_only_if_it_has_written_since_the_other_owner_let_go() {
+    for writes_on in [false, true] {
+        let mut test = TestLoop::new(());
+        let id = serve(&mut test, Raw, move |stream| async move {
+            let clone = stream.clone();
+            let helper = task::spawn(async move {
+                while clone.send(b".").await.is_ok() {
+                    task::sleep(ms(2)).await;
+                }
+            });
+            stream.recv().await?;
+            stream.send(b"a reply").await?;
+            if writes_on {
+                drop(stream);
+                task::sleep(ms(3)).await;
+            }
+            helper.cancel();
+            Ok(())
+        });
+        test.feed(id, b"go");
+        test.advance(ms(3));
+        assert_eq!(test.output(id), if writes_on { &b".a reply."[..] } else { b".a reply" });
+        assert_eq!((test.has_output_ended(id), test.was_reset(id)), (true, writes_on));
+    }
+}
+
+#[test]
 fn bad_input_ends_in_a_reset_unless_there_is_a_last_word() {
     for (input, cause) in [
         (&b"far too long\n"[..], Error::FrameTooLong { limit: 4 }),

@@ -5,6 +5,7 @@ mod common;
 
 mod datagrams;
 mod endings;
+mod forwarding;
 mod sharing;
 mod shutdown;
 mod streams;

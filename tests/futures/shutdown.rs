@@ -2,17 +2,17 @@
 
 use std::cell::RefCell;
 use std::future::{pending, poll_fn};
-use std::io::{self, Write};
+use std::io;
 use std::sync::mpsc;
 use std::task::Poll;
 use std::thread;
 use std::time::Duration;
 
 use netloop::codec::{Lines, Raw};
-use netloop::task::{self, Stream};
-use netloop::{Error, EventLoop, Promise, Server, ShutdownReport, TestLoop};
+use netloop::task::{self, Datagrams, Stream};
+use netloop::{Error, EventLoop, Promise, ShutdownReport, TestDatagram, TestLoop};
 
-use crate::common::{PATIENCE, address_of, connect, group_of, ms, resolve};
+use crate::common::{PATIENCE, group_of, ms, resolve};
 use crate::{Log, OnDrop, echo_lines, serve};
 
 fn shut_down(test: &mut TestLoop, timeout: Duration) -> Promise<ShutdownReport> {
@@ -72,39 +72,6 @@ fn input_that_had_arrived_is_answered_and_then_the_stream_closes_cleanly() {
 }
 
 #[test]
-fn a_receiver_is_not_told_while_a_busy_future_is_still_passing_input_on_to_it() {
-    const LINES: usize = 40;
-    let group = group_of(1);
-    thread_local!(static RECEIVER: RefCell<Option<Stream<Lines>>> = const { RefCell::new(None) });
-    let (begins, begun) = mpsc::channel();
-    let run = move |stream: Stream<Lines>| async move {
-        if stream.recv().await?.unwrap() == b"listen" {
-            RECEIVER.set(Some(stream.clone()));
-            begins.send(()).unwrap();
-            return stream.recv().await.map(drop);
-        }
-        let receiver = RECEIVER.take().unwrap();
-        begins.send(()).unwrap();
-        while let Some(line) = stream.recv().await? {
-            thread::sleep(ms(1));
-            receiver.send(&line).await?;
-        }
-        Ok(())
-    };
-    let listener = Server::new(&group)
-        .bind("127.0.0.1:0", move |_| task::serve(Lines::default(), run.clone()));
-    let address = address_of(&resolve(listener).unwrap());
-    let [mut receiver, _sender] = ["listen\n".to_owned(), "say\n".repeat(1 + LINES)].map(|input| {
-        let mut client = connect(address);
-        client.write_all(input.as_bytes()).unwrap();
-        begun.recv_timeout(PATIENCE).unwrap();
-        client
-    });
-    _ = group.shutdown_gracefully(Duration::ZERO, PATIENCE);
-    assert_eq!(io::read_to_string(&mut receiver).unwrap(), "say\n".repeat(LINES));
-}
-
-#[test]
 fn a_future_can_finish_its_request_after_it_is_told() {
     let mut test = TestLoop::new(());
     let id = serve(&mut test, Lines::default(), |stream| async move {
@@ -114,6 +81,27 @@ fn a_future_can_finish_its_request_after_it_is_told() {
     _ = shut_down(&mut test, PATIENCE);
     test.feed(id, b"the rest\n");
     assert_eq!(test.output(id), b"the rest\n");
+}
+
+#[test]
+fn only_a_streams_own_notice_of_the_drain_closes_it_cleanly() {
+    for is_connected in [false, true] {
+        let mut test = TestLoop::new(());
+        let id = serve(&mut test, Lines::default(), move |stream| async move {
+            stream.send(b"head").await?;
+            let socket = Datagrams::bind("0.0.0.0:4000")?;
+            if is_connected {
+                task::with_loop(|cx, _: &mut ()| {
+                    cx.datagram(socket.id())?.set_peer("192.0.2.2:53")
+                })?;
+            }
+            stream.send(&socket.recv_from().await?.0).await
+        });
+        _ = shut_down(&mut test, PATIENCE);
+        test.feed_datagram(TestDatagram::new("192.0.2.2:53", "192.0.2.1:4000", "body"));
+        let expected = if is_connected { &b"head\nbody\n"[..] } else { b"head\n" };
+        assert_eq!((&test.output(id)[..], test.was_reset(id)), (expected, !is_connected));
+    }
 }
 
 #[test]

@@ -15,6 +15,7 @@ pub(super) enum Drain {
     NotBegun,
     /// It is receiving what had arrived, up to this many more.
     Reading(usize),
+    /// It receives nothing meanwhile, or a flood would keep the others waiting.
     AwaitingOthers,
     Told,
 }
@@ -24,15 +25,6 @@ impl Drain {
 }
 
 impl<S> Context<S> {
-    pub(in crate::channel) fn are_datagrams_delivering(&mut self) -> bool {
-        let owners_wait_for_time = self.is_guest_waiting_for_time();
-        let mut open = self.channels().datagrams.endpoints.iter().filter(|(_, it)| it.is_open());
-        open.any(|(_, endpoint)| match endpoint.pauses.contains(Pauses::OWNER) {
-            true => owners_wait_for_time,
-            false => matches!(endpoint.drain, Drain::Reading(_)),
-        })
-    }
-
     pub(in crate::channel) fn let_datagrams_be_told(&mut self) {
         let datagrams = &mut self.channels().datagrams;
         datagrams.endpoints.keys().into_iter().for_each(|key| _ = datagrams.change(key, |_| ()));

@@ -4,7 +4,7 @@ use std::io;
 
 use arrayvec::ArrayVec;
 
-use super::drain::LAST_PACKETS;
+use super::drain::{Drain, LAST_PACKETS};
 use super::endpoint::{Endpoint, Fate, Merging, Reading};
 use super::queue::connected_peer;
 use super::turn::KEPT_QUEUE_BYTES;
@@ -43,7 +43,7 @@ fn discard_waiting(socket: &socket::Socket) {
 
 impl<S> Endpoint<S> {
     pub(super) fn wants_packets(&self) -> bool {
-        self.is_open() && self.pauses.is_empty()
+        self.is_open() && self.pauses.is_empty() && self.drain != Drain::AwaitingOthers
     }
 
     /// Returns whether `batch` goes on with a conversation, as the next lone datagram of the same peer does. A burst or
@@ -117,6 +117,7 @@ impl<S> Context<S> {
     ) -> Option<usize> {
         let datagrams = &mut self.channels().datagrams;
         let endpoint = datagrams.endpoints.get_mut(key).filter(|it| may(it))?;
+        let is_last_chance = matches!(endpoint.drain, Drain::Reading(_));
         let (batch_len, slot_bytes) = (endpoint.batch_len, endpoint.slot_bytes());
         let mut unaligned = std::mem::take(&mut datagrams.buffer);
         if unaligned.len() < SLOT_ALIGNMENT + slot_bytes * BATCH {
@@ -169,6 +170,8 @@ impl<S> Context<S> {
                     None => describe("receive a datagram", error),
                 });
             });
+            // An error, such as a peer's refusal, comes ahead of the datagrams that are waiting.
+            return is_last_chance.then_some(1);
         }
         (batch.len() == batch_len).then_some(delivered)
     }

@@ -224,8 +224,10 @@ impl<S> Context<S> {
         datagrams.traffic.sent += endpoint.queue.take_sent();
         datagrams.has_swollen |= endpoint.queue.footprint() > KEPT_QUEUE_BYTES;
         let mut interest = Interest::empty();
-        let is_asking = endpoint.pauses.is_empty() && endpoint.reading == Reading::WhenReady;
-        interest.set(Interest::READ, endpoint.is_open() && is_asking);
+        interest.set(
+            Interest::READ,
+            endpoint.wants_packets() && endpoint.reading == Reading::WhenReady,
+        );
         interest.set(Interest::WRITE, endpoint.awaits == Awaits::Writable);
         match endpoint.phase() {
             Phase::Ended => self.remove_datagram(state, key),

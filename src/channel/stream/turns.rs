@@ -34,6 +34,11 @@ impl<S> Context<S> {
         common.bytes_per_flush = common.bytes_per_flush.max(WHOLE_FLUSH_BYTES);
         self.queue_unfinished_sends();
         self.serve_all_waiting(state);
+        for key in self.streams().table.keys() {
+            let in_batch =
+                self.entry(key).filter(|it| it.state().inflow.is_held_by(Hold::PullInBatch));
+            in_batch.into_iter().for_each(|mut entry| entry.set_hold(Hold::PullInBatch, false));
+        }
     }
 
     /// A batch that waits keeps its read buffer and its notices, and there must be room for both.

@@ -174,7 +174,7 @@ impl<S> Context<S> {
         if let Stage::RunningForwardedTasks(forwarded) = &mut self.life.stage
             && forwarded.count_off(ran, waiting)
         {
-            self.tell_of_drain();
+            self.tell_of_drain(state);
         }
         let are_siblings_ready = || self.life.group_drain.as_ref().is_none_or(|it| it.has_begun());
         match self.life.stage {
@@ -194,9 +194,14 @@ impl<S> Context<S> {
         }
     }
 
+    fn is_delivering(&mut self, now: Time) -> bool {
+        self.upper.hooks().is_some_and(|hooks| hooks.is_delivering(self))
+            || self.has_work() && self.guest.as_ref().is_some_and(|it| it.may_be_taking_input(now))
+    }
+
     fn advance_deliveries(&mut self, now: Time) {
         if let Stage::Delivering { until } = self.life.stage
-            && (now >= until || !self.upper.hooks().is_some_and(|hooks| hooks.is_delivering(self)))
+            && (now >= until || !self.is_delivering(now))
         {
             self.life.stage = Stage::AwaitingDeliveries { until };
             self.tell_siblings(Progress::Draining);
@@ -212,10 +217,13 @@ impl<S> Context<S> {
         }
     }
 
-    fn tell_of_drain(&mut self) {
+    fn tell_of_drain(&mut self, state: &mut S) {
         self.life.stage = Stage::Draining { last_task: self.clock.now() };
         if let Some(hooks) = self.upper.hooks() {
             hooks.tell_of_drain(self);
+        }
+        if let Some(guest) = self.guest.clone() {
+            guest.drain(self, state);
         }
     }
 
@@ -230,9 +238,6 @@ impl<S> Context<S> {
         self.drain_watches(state);
         if let Some(hooks) = self.upper.hooks() {
             hooks.drain(self);
-        }
-        if let Some(guest) = self.guest.clone() {
-            guest.drain(self, state);
         }
     }
 
@@ -287,7 +292,7 @@ impl<S> Context<S> {
         if !self.life.is_draining() {
             self.begin_drain(state, Time::NEVER);
         }
-        self.tell_of_drain();
+        self.tell_of_drain(state);
         let offloads_abandoned = self.abandon_continuations(state);
         self.serve_all_waiting(state);
         let hooks = self.upper.hooks();

@@ -137,8 +137,23 @@ async fn send(stream: &mut Stream<Pieces>, plan: Plan, record: &Shared) -> io::R
     Ok(())
 }
 
+async fn hold_for_ever(_stream: Stream<Pieces>) {
+    std::future::pending::<()>().await;
+}
+
+struct Cancels(Option<task::JoinHandle<()>>);
+
+impl Drop for Cancels {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(task::JoinHandle::cancel);
+    }
+}
+
 async fn run(mut stream: Stream<Pieces>, plan: Plan, record: Shared) -> io::Result<()> {
     let receiver = task::spawn(receive(stream.clone(), plan, Arc::clone(&record)));
+    let bystander = (plan.ending == Ending::Drop && plan.seed % 2 == 0)
+        .then(|| task::spawn(hold_for_ever(stream.clone())));
+    let _cancelled_at_the_end = Cancels(bystander);
     let note = |error: &io::Error| record.lock().unwrap().error = Some(error.to_string());
     send(&mut stream, plan, &record).await.inspect_err(note)?;
     match plan.ending {
@@ -149,12 +164,9 @@ async fn run(mut stream: Stream<Pieces>, plan: Plan, record: Shared) -> io::Resu
             return Ok(());
         }
         Ending::Cancel | Ending::TimeOut => {
-            // Its clone must be gone, for only the last owner ends a stream.
-            _ = receiver.await;
-            let stalled = async move {
-                let _stream = stream;
-                std::future::pending::<()>().await;
-            };
+            // Only the last owner ends a stream, and the other has vouched for all that came before this write.
+            _ = (receiver.await, stream.send(&[]).await);
+            let stalled = hold_for_ever(stream);
             match plan.ending {
                 Ending::Cancel => task::spawn(stalled).cancel(),
                 _ => _ = task::timeout(Duration::from_micros(plan.seed % 100), stalled).await,

@@ -21,10 +21,9 @@ impl<S> Context<S> {
     }
 
     pub(crate) fn is_delivering_for_drain(&mut self) -> bool {
-        let (owners_wait, streams) = (self.is_guest_waiting_for_time(), self.streams());
-        let is_delivering = |it: &Conn<S>| {
-            it.stream.state.is_delivering_for_drain(it.stream.input.is_some(), owners_wait)
-        };
+        let streams = self.streams();
+        let is_delivering =
+            |it: &Conn<S>| it.stream.state.is_delivering_for_drain(it.stream.input.is_some());
         while streams
             .delivering
             .pop_if(|key| !streams.table.get(*key).is_some_and(is_delivering))

@@ -207,12 +207,7 @@ impl State {
     }
 
     /// Whether input that had arrived before the drain is on its way to the handler, and waits only for a loop's time.
-    /// An owner that pulls may be doing so while `owners_wait_for_time`.
-    pub(super) fn is_delivering_for_drain(
-        &self,
-        has_input: bool,
-        owners_wait_for_time: bool,
-    ) -> bool {
+    pub(super) fn is_delivering_for_drain(&self, has_input: bool) -> bool {
         const FOR_TIME: Holds =
             Holds::of([Hold::Open, Hold::Reroute, Hold::OtherLoop, Hold::Turn, Hold::TurnInBatch]);
         let State { life, inflow, .. } = *self;
@@ -220,8 +215,8 @@ impl State {
             || has_input && inflow.has_undecoded();
         life.is_open()
             && !life.is(Activity::Relaying)
-            && (owners_wait_for_time && inflow.is_held_by(Hold::Pull)
-                || !inflow.is_held_except_by(FOR_TIME) && (has_some || inflow.awaits_turn()))
+            && !inflow.is_held_except_by(FOR_TIME)
+            && (has_some || inflow.awaits_turn())
     }
 
     /// Decides whether the channel has ended, and how. `None` if it must wait, or goes on serving.
