@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::channel::dirty::KEPT_SLOTS;
 use crate::channel::phase::Awaits;
-use crate::channel::stream::state::Hold;
+use crate::channel::stream::state::{Hold, Holds};
 use crate::channel::stream::{Conn, Entry};
 use crate::error::Error;
 use crate::event_loop::{Context, Shedding, Throttle, Time};
@@ -27,17 +27,18 @@ pub(crate) struct SilentChannels {
 }
 
 impl<S> Conn<S> {
-    /// A channel that awaits a job or a reply of ours is not silent: the delay is not the peer's.
+    /// A channel that awaits a job, a reply or a future of ours is not silent: the delay is not the peer's.
     fn is_silent(&self, now: Time) -> bool {
         let state = &self.stream.state;
+        let awaits_us = state.inflow.is_held_by_any(const { Holds::of([Hold::Job, Hold::Reply]) })
+            || state.inflow.is_held_by(Hold::Pull) && !state.outflow.is_waiting()
+            || state.outflow.owes_replies();
         self.stream.permit.is_some()
             && self.handler.is_some()
             // Output that is not blocked was written in this turn, and so is activity.
             && (self.stream.output.is_none() || state.outflow.is_waiting())
             && state.life.is_live()
-            && !state.inflow.is_held_by(Hold::Job)
-            && !state.inflow.is_held_by(Hold::Reply)
-&& !state.outflow.owes_replies()
+            && !awaits_us
             && now.since(self.active_at.into()) >= SILENCE
     }
 }
@@ -54,12 +55,15 @@ impl<S> Context<S> {
 
     fn next_silent_channel(&mut self) -> Option<Key> {
         // Not the clock: input that has come during a long turn has not been seen yet.
-        let (now, streams) = (self.turn_began(), self.streams());
-        let (table, silent) = (&streams.table, &mut streams.silent);
+        let now = self.turn_began();
         loop {
+            let streams = self.streams();
+            let (table, silent) = (&streams.table, &mut streams.silent);
             match silent.found.pop() {
                 Some(key) if table.get(key).is_some_and(|it| it.is_silent(now)) => {
-                    return Some(key);
+                    if !self.entry(key)?.is_kept_waiting_by_loop() {
+                        return Some(key);
+                    }
                 }
                 Some(_) => {}
                 None if silent.searches.allows(now, SEARCH_INTERVAL) => {
@@ -115,6 +119,21 @@ impl<S> Context<S> {
 }
 
 impl<S> Entry<'_, S> {
+    /// Whether its peer has sent or taken bytes that a busy loop has not got to. If they are many, its silence
+    /// begins afresh; a few are no excuse once they have been read.
+    fn is_kept_waiting_by_loop(&mut self) -> bool {
+        let state = *self.state();
+        let is_in_backlog = state.inflow.awaits_turn() && !self.is_handshaking()
+            || state.outflow.awaits() == Awaits::Turn;
+        if is_in_backlog {
+            self.note_activity();
+        }
+        let would_deliver = state.life.is_open() && state.wants_bytes(self.has_input());
+        is_in_backlog
+            || would_deliver && self.conn.stream.transport.unread_bytes() > 0
+            || state.outflow.awaits() == Awaits::Writable && self.is_ready(Interest::WRITE)
+    }
+
     fn compact(&mut self) {
         if let Some(input) = &mut self.conn.stream.input {
             input.compact();
@@ -132,10 +151,10 @@ impl<S> Entry<'_, S> {
 mod tests {
     use super::*;
     use crate::channel::stream::life::Deaf;
-
     use crate::channel::stream::life::Permits;
     use crate::codec::Raw;
     use crate::testing::TestLoop;
+    use crate::wire::Transport;
 
     #[test]
     fn the_longest_silent_goes_first_and_one_that_is_written_to_in_that_turn_stays() {
@@ -153,5 +172,40 @@ mod tests {
             assert!(cx.displace_silent_channel());
         });
         assert_eq!([written, older, newer].map(|id| test.was_reset(id)), [false, true, false]);
+    }
+
+    #[test]
+    fn one_that_waits_for_a_busy_loop_or_for_its_owner_stays() {
+        let mut test = TestLoop::new(());
+        let [reading, sending, pulled, silent] = [(); 4].map(|()| {
+            let (id, permit) = (test.open(Raw, Deaf), Permits::new(|| ()).issue());
+            test.with(|cx, _| cx.entry(id.key).unwrap().conn.stream.permit = Some(permit));
+            id
+        });
+        test.advance(2 * SILENCE);
+        test.with(|cx, _| {
+            cx.wait_for_turn(reading.key, Hold::Turn);
+            cx.entry(sending.key).unwrap().change().outflow.wait_for(Awaits::Turn);
+            cx.entry(pulled.key).unwrap().set_hold(Hold::Pull, true);
+            assert!(cx.displace_silent_channel() && !cx.displace_silent_channel());
+        });
+        assert_eq!(
+            [reading, sending, pulled, silent].map(|id| test.was_reset(id)),
+            [false, false, false, true]
+        );
+    }
+
+    #[test]
+    fn input_that_is_still_in_the_kernel_spares_a_channel() {
+        let mut test = TestLoop::new(());
+        let (id, permit) = (test.open(Raw, Deaf), Permits::new(|| ()).issue());
+        test.advance(2 * SILENCE);
+        test.with(|cx, _| {
+            let stream = &mut cx.entry(id.key).unwrap().conn.stream;
+            stream.permit = Some(permit);
+            let Transport::Memory(pipe) = &stream.transport else { unreachable!() };
+            crate::sync::lock(pipe).input.extend(b"late");
+            assert!(!cx.displace_silent_channel());
+        });
     }
 }
