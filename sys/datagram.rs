@@ -131,6 +131,13 @@ pub(crate) fn make_room_for_longest(socket: &Socket) -> io::Result<()> {
     Ok(())
 }
 
+/// At least as many datagrams as the socket's buffer can hold.
+pub(crate) fn most_waiting(socket: &Socket) -> usize {
+    /// The least that a datagram takes of the buffer. The BSDs allow eight times its size for their own records.
+    const LEAST_CHARGE: usize = if cfg!(epoll) { 256 } else { 32 };
+    socket.recv_buffer_size().unwrap_or(0) / LEAST_CHARGE + 1
+}
+
 /// Receives up to [`BATCH`] datagrams, each into its own `slot_bytes` of `buffer`.
 pub(crate) fn receive_batch(
     socket: &Socket,

@@ -2,6 +2,7 @@
 //! shutdown has to know of it.
 
 use std::any::Any;
+use std::ops::Range;
 use std::rc::Rc;
 
 use super::clock::Time;
@@ -14,6 +15,9 @@ pub(crate) trait Guest<S>: Any {
     /// Whether the loop's pending work may be its taking of input. It is asked once a turn, while a drain waits for
     /// input to be delivered.
     fn may_be_taking_input(&self, now: Time) -> bool;
+
+    /// The serial numbers of its work that is new or has been woken, which it runs in order.
+    fn waiting(&self) -> Range<u64>;
 
     /// Whether a graceful shutdown must still wait for it.
     fn is_busy(&self) -> bool;

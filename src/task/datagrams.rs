@@ -232,7 +232,10 @@ impl Datagrams {
                 ready!(executor.poll_step(host, task));
                 let inbox = &mut *lock(&self.shared.inbox);
                 let next = inbox.packets.pop_front().inspect(|_| executor.note_input_taken());
-                if inbox.packets.is_empty() && std::mem::take(&mut inbox.is_paused) {
+                // The notice of a drain goes ahead of the next batch.
+                let is_through =
+                    inbox.packets.is_empty() && (next.is_none() || !inbox.is_drain_untold);
+                if is_through && std::mem::take(&mut inbox.is_paused) {
                     host.resume_datagrams(self.id);
                 }
                 let drain =

@@ -10,6 +10,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::io;
 use std::mem::ManuallyDrop;
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::task::{self, Poll, Waker};
@@ -64,6 +65,8 @@ pub(super) struct Executor {
     stage: Cell<Stage>,
     lull: Lull,
     woken: RefCell<VecDeque<Runnable>>,
+    /// How many have been taken from the front of `woken`.
+    served: Cell<u64>,
     yielded: RefCell<VecDeque<Yielded>>,
     is_run_queued: Cell<bool>,
     time: RefCell<Time>,
@@ -101,6 +104,7 @@ impl Executor {
             }),
             lull: Lull::default(),
             woken: RefCell::default(),
+            served: Cell::new(0),
             yielded: RefCell::default(),
             is_run_queued: Cell::new(false),
             time: RefCell::new(Time::Spent),
@@ -246,7 +250,8 @@ impl Executor {
         };
         self.begin_slice();
         self.poll_up_to(self.ready() + EXTRA_POLLS, || {
-            self.woken.borrow_mut().pop_front().or_else(next_yielded)
+            let woken = self.woken.borrow_mut().pop_front();
+            woken.inspect(|_| self.served.set(self.served.get() + 1)).or_else(next_yielded)
         });
         if is_yielded_owed.get() {
             self.begin_slice();
@@ -410,6 +415,10 @@ impl<S> Guest<S> for Executor {
 
     fn may_be_taking_input(&self, now: event_loop::Time) -> bool {
         self.lull.count_turn(now)
+    }
+
+    fn waiting(&self) -> Range<u64> {
+        self.served.get()..self.served.get() + self.woken.borrow().len() as u64
     }
 
     fn is_busy(&self) -> bool {

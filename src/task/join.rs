@@ -9,7 +9,7 @@ use std::{fmt, io, thread};
 use async_task::FallibleTask;
 
 use super::home::Home;
-use super::supervised::Outcome;
+use super::supervised::{HAS_CANCELLED, Outcome};
 use crate::current;
 use crate::error::Error;
 
@@ -34,6 +34,7 @@ impl<T> JoinHandle<T> {
     /// Has the future dropped, on its loop's thread, and not polled again. Streams that it alone owned are
     /// [reset](super::Stream), after what was queued.
     pub fn cancel(mut self) {
+        HAS_CANCELLED.set(true);
         self.task = None;
     }
 

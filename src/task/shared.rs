@@ -10,6 +10,7 @@ use std::task::{self, Poll, ready};
 use super::executor::Executor;
 use super::home::Home;
 use super::host::Host;
+use super::supervised::HAS_CANCELLED;
 use super::waiters::Waiters;
 use crate::channel::pull::{Decode, Pulled, Put, Unit};
 use crate::error::{Error, duplicate};
@@ -17,6 +18,9 @@ use crate::pipeline::{HangUp, Layer};
 use crate::sync::{Mutex, Ordering, lock};
 use crate::table::Key;
 use crate::wire::Address;
+
+/// Far from the tags that an earlier handler of the channel is likely to have left in its output.
+const FIRST_TAG: u64 = 1 << 63;
 
 /// What the handler has been told.
 pub(super) enum News {
@@ -64,9 +68,10 @@ struct Status {
     is_codec_passed_by: bool,
     hang_up: Option<HangUp>,
     has_ended_output: bool,
-    /// Whether the last owner to let go did so in good order, and nothing has been written since.
-    is_vouched_for: bool,
-    /// The tags of the latest mark, and of the latest that has reached the kernel.
+    /// Whether an owner has cancelled a future and then let go in good order, and nothing has been sent since. A
+    /// cancelled future is dropped a moment later, so its clone would otherwise decide the ending.
+    expects_cancel: bool,
+    /// How many marks it has made, and how many of those have reached the kernel.
     marked: u64,
     sent: u64,
 }
@@ -112,7 +117,10 @@ impl Shared {
     pub(super) fn record(&self, news: News) {
         let mut status = lock(&self.status);
         match news {
-            News::Sent(tag) => status.sent = tag,
+            News::Sent(tag) => {
+                status.sent +=
+                    u64::from(tag == FIRST_TAG + status.sent && status.sent < status.marked)
+            }
             News::HangUp(how) => status.hang_up = Some(how),
             News::Drain if matches!(status.receiving, Receiving::Open) => {
                 status.receiving = Receiving::DrainUntold
@@ -130,18 +138,22 @@ impl Shared {
         self.streams.fetch_add(1, Ordering::Relaxed);
     }
 
-    /// The last owner to let go ends the channel.
+    /// The last owner to let go ends the channel, and so does any that panics.
     pub(super) fn drop_owner(self: &Arc<Self>) {
-        self.after_poll(|shared, host, failure| {
+        let (is_last, has_cancelled) =
+            (self.streams.fetch_sub(1, Ordering::AcqRel) == 1, HAS_CANCELLED.get());
+        self.after_poll(move |shared, host, failure| {
             let mut status = lock(&shared.status);
-            // A future is dropped a moment after its cancel, and so outlives the owner that cancels it and returns.
-            let is_harmless =
-                |error| status.is_vouched_for && Error::of(error) == Some(&Error::Cancelled);
-            let failure = failure.filter(|&error| !is_harmless(error));
-            status.is_vouched_for = failure.is_none();
+            let is_expected =
+                |error| status.expects_cancel && Error::of(error) == Some(&Error::Cancelled);
+            let failure = failure.filter(|&error| !is_expected(error));
+            status.expects_cancel = failure.is_none() && (status.expects_cancel || has_cancelled);
             drop(status);
-            let is_last = shared.streams.fetch_sub(1, Ordering::AcqRel) == 1;
-            if is_last && (failure.is_some() || !host.is_handed_over(shared.key)) {
+            let ends = match failure {
+                Some(error) => is_last || matches!(Error::of(error), Some(Error::Panicked(_))),
+                None => is_last && !host.is_handed_over(shared.key),
+            };
+            if ends {
                 shared.release(host, failure);
             }
         });
@@ -256,7 +268,7 @@ impl Shared {
             ready!(executor.poll_channel_step(host, task, self.key));
             let mut status = lock(&self.status);
             status.check()?;
-            status.is_vouched_for = false;
+            status.expects_cancel = false;
             let is_last_word = matches!(status.receiving, Receiving::Failed { .. });
             drop(status);
             if !host.put_if_writable(self.key, put)? {
@@ -275,10 +287,10 @@ impl Shared {
         }
     }
 
-    pub(super) fn poll_sent(&self, tag: u64) -> Poll<io::Result<()>> {
+    pub(super) fn poll_sent(&self, mark: u64) -> Poll<io::Result<()>> {
         let status = lock(&self.status);
         match status.life {
-            _ if status.sent >= tag => Poll::Ready(Ok(())),
+            _ if status.sent >= mark => Poll::Ready(Ok(())),
             Life::Closed(Ok(())) => Poll::Ready(Ok(())),
             Life::Open if status.hang_up == Some(HangUp::Reset) => {
                 Poll::Ready(Err(io::ErrorKind::ConnectionReset.into()))
@@ -293,14 +305,14 @@ impl Shared {
         if matches!(status.life, Life::Closed(Ok(()))) { Ok(()) } else { status.check() }
     }
 
-    /// Returns the tag of a mark that comes after all that has been written.
-    pub(super) fn last_tag(&self, host: &mut dyn Host) -> io::Result<u64> {
+    /// Returns the number of a mark that comes after all that has been written.
+    pub(super) fn last_mark(&self, host: &mut dyn Host) -> io::Result<u64> {
         let status = lock(&self.status);
         if status.has_ended_output || matches!(status.life, Life::Closed(Ok(()))) {
             return Ok(status.marked);
         }
         status.check()?;
-        let tag = status.marked + 1;
+        let tag = FIRST_TAG + status.marked;
         drop(status);
         let is_marked = host.mark(self.key, tag)?;
         let mut status = lock(&self.status);
@@ -310,11 +322,11 @@ impl Shared {
 
     pub(super) fn poll_shutdown(&self) -> Poll<io::Result<()>> {
         self.poll_with_host(|host, _| {
-            let tag = self.last_tag(host)?;
+            let mark = self.last_mark(host)?;
             if !std::mem::replace(&mut lock(&self.status).has_ended_output, true) {
                 host.shutdown_output(self.key);
             }
-            self.poll_sent(tag)
+            self.poll_sent(mark)
         })
     }
 

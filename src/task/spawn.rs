@@ -13,7 +13,7 @@ use async_task::WithInfo;
 use super::executor::{self, Executor, Stage};
 use super::home::{Home, away_from_home, schedule};
 use super::join::JoinHandle;
-use super::supervised::{Supervised, report_panic};
+use super::supervised::{HAS_CANCELLED, Supervised, report_panic};
 use super::waiters::Arrival;
 use crate::error::Error;
 use crate::event_loop::{Context, EventLoop, LoopHandle, OffloadId, Origin};
@@ -76,6 +76,7 @@ impl<S> EventLoop<S> {
 
 impl Cancellable for Arrival {
     fn cancel(self: Arc<Self>) {
+        HAS_CANCELLED.set(true);
         self.announce();
     }
 }
@@ -183,8 +184,8 @@ pub async fn yield_now() {
     .await;
 }
 
-/// Waits until a shutdown has reached this loop, and the input that had arrived has been delivered. The shutdown waits
-/// for every future, so one that would run for ever must watch this.
+/// Waits until a shutdown has reached this loop, and the input that had arrived has been delivered, unless a pause or
+/// a rate holds it. The shutdown waits for every future, so one that would run for ever must watch this.
 pub async fn draining() {
     let home = Arc::clone(Executor::expect_current().home());
     let is_serving = || Executor::expect_current().stage() == Stage::Serving;

@@ -21,10 +21,10 @@ use crate::wire::Address;
 ///
 /// One future can receive while others send, through a reference or a clone. An idle stream holds no buffer.
 ///
-/// Dropping the last clone sends what is queued and closes the channel. If its future has panicked, met a
-/// [`timeout`](super::timeout) or been cancelled, the channel is reset instead, so that the peer cannot take a part for
-/// the whole. A cancel resets nothing if another clone has been dropped in good order since the last write, so a helper
-/// can be cancelled when its work is over. To give up in mid-message then, or in a `select`, call [`abort`](Self::abort).
+/// Dropping the last clone sends what is queued and closes the channel. If its future has met a [`timeout`](super::timeout)
+/// or been cancelled, the channel is reset instead, so that the peer cannot take a part for the whole; a panic resets it
+/// through any clone. A future that cancels a helper and then drops its own clone counts as the last. To give up in
+/// mid-message then, or in a `select`, call [`abort`](Self::abort).
 ///
 /// It also reads and writes plain bytes, past the codec, by the traits of `futures-io`, and with the features of those
 /// names by tokio's and hyper's. Their flush leaves the sending to the end of the turn, and their reads are not
@@ -137,8 +137,8 @@ impl<C> Stream<C> {
 
     /// Waits until all that has been queued so far has reached the kernel.
     pub async fn flush(&self) -> io::Result<()> {
-        let tag = self.shared.home.with_host(|host, _| self.shared.last_tag(host))??;
-        self.shared.others.until(|_| self.shared.poll_sent(tag)).await
+        let mark = self.shared.home.with_host(|host, _| self.shared.last_mark(host))??;
+        self.shared.others.until(|_| self.shared.poll_sent(mark)).await
     }
 
     /// Ends the output, and waits until all of it has reached the kernel. Receiving goes on.

@@ -2,6 +2,7 @@
 //!
 //! `async-task` aborts the process if a future's destructor panics, or that of a result which nobody takes.
 
+use std::cell::Cell;
 use std::pin::Pin;
 use std::task::{self, Poll};
 
@@ -10,12 +11,18 @@ use crate::error::Error;
 use crate::event_loop::Origin;
 use crate::unwind;
 
+thread_local! {
+    /// Whether the future that is being polled has ever cancelled another. Between polls, whether other code has.
+    pub(super) static HAS_CANCELLED: Cell<bool> = const { Cell::new(false) };
+}
+
 pin_project_lite::pin_project! {
     pub(super) struct Supervised<F> {
         #[pin]
         future: Option<F>,
         origin: Origin,
         slot: Option<usize>,
+        has_cancelled: bool,
     }
 
     impl<F> PinnedDrop for Supervised<F> {
@@ -55,7 +62,7 @@ pub(super) fn report_panic(origin: Origin, panic: Error) {
 impl<F> Supervised<F> {
     #[inline]
     pub(super) fn new(future: F, origin: Origin) -> Self {
-        Supervised { future: Some(future), origin, slot: None }
+        Supervised { future: Some(future), origin, slot: None, has_cancelled: false }
     }
 
     #[inline(never)]
@@ -81,6 +88,7 @@ impl<F: Future> Future for Supervised<F> {
     #[inline]
     fn poll(self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
+        HAS_CANCELLED.set(*this.has_cancelled);
         let polled = unwind::catch(|| {
             let polled =
                 this.future.as_mut().as_pin_mut().map_or(Poll::Pending, |it| it.poll(task));
@@ -89,6 +97,7 @@ impl<F: Future> Future for Supervised<F> {
             }
             polled
         });
+        *this.has_cancelled = HAS_CANCELLED.replace(false);
         match polled {
             Ok(Poll::Ready(value)) => Poll::Ready(Outcome(Some(Ok(value)))),
             Ok(Poll::Pending) => {

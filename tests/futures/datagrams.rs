@@ -58,6 +58,27 @@ fn the_drain_comes_after_all_that_had_arrived_however_slowly_that_is_taken() {
 }
 
 #[test]
+fn a_server_that_never_catches_up_is_still_told_of_the_drain() {
+    let mut test = TestLoop::new(());
+    let served = test.with(|cx, _| {
+        cx.spawn(async {
+            let socket = Datagrams::bind("0.0.0.0:53").unwrap();
+            while socket.recv_from().await.is_ok() {
+                task::sleep(ms(1)).await;
+            }
+        })
+    });
+    let feed = |test: &mut TestLoop| test.feed_datagram(TestDatagram::new(CLIENT, SERVER, "x"));
+    (0..100).for_each(|_| assert!(feed(&mut test)));
+    let report = test.with(|cx, _| cx.loop_handle().shutdown_gracefully(Duration::ZERO, ms(6000)));
+    while !served.is_finished() {
+        feed(&mut test);
+        test.advance(ms(1));
+    }
+    assert_eq!(report.wait().unwrap().channels_cut, 0);
+}
+
+#[test]
 fn a_connected_socket_hears_of_a_refusal() {
     let closed = std::net::UdpSocket::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
     let outcome = EventLoop::new(()).unwrap().block_on(async move {

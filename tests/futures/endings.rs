@@ -142,7 +142,7 @@ fn a_future_that_is_cancelled_before_it_begins_resets_the_stream_that_it_was_giv
 }
 
 #[test]
-fn cancelling_a_helper_resets_the_stream_only_if_it_has_written_since_the_other_owner_let_go() {
+fn cancelling_a_helper_resets_the_stream_only_if_the_other_owner_had_let_go_before() {
     for writes_on in [false, true] {
         let mut test = TestLoop::new(());
         let id = serve(&mut test, Raw, move |stream| async move {
@@ -166,6 +166,44 @@ fn cancelling_a_helper_resets_the_stream_only_if_it_has_written_since_the_other_
         assert_eq!(test.output(id), if writes_on { &b".a reply."[..] } else { b".a reply" });
         assert_eq!((test.has_output_ended(id), test.was_reset(id)), (true, writes_on));
     }
+}
+
+#[test]
+fn a_clone_that_was_dropped_earlier_does_not_make_a_cancel_or_a_failure_clean() {
+    for is_cancelled in [false, true] {
+        let mut test = TestLoop::new(());
+        serve(&mut test, Raw, move |_| async move {
+            let (upstream, is_cut) =
+                (Stream::connect("backend:1", Raw).await?, Err(io::Error::other("cut")));
+            upstream.send(b"a part").await?;
+            let clone = upstream.clone();
+            if !is_cancelled {
+                task::with_loop(|_, _: &mut ()| drop(clone));
+                return is_cut;
+            }
+            drop(clone);
+            task::spawn(async move { upstream.hung_up().await }).cancel();
+            Ok(())
+        });
+        let (id, _) = test.accept().unwrap();
+        assert!(test.output(id) == b"a part" && test.was_reset(id), "cancelled: {is_cancelled}");
+    }
+}
+
+#[test]
+fn a_helpers_panic_resets_a_stream_that_its_owner_would_close() {
+    let group = group_of(1);
+    let run = |stream: Stream| async move {
+        let clone = stream.clone();
+        let helper =
+            task::spawn(async move { clone.send(b"a part").await.map(|()| panic!("boom")) });
+        assert!(helper.await.is_err());
+        Ok(())
+    };
+    let listener = Server::new(&group).bind("127.0.0.1:0", move |_| task::serve(Raw, run));
+    assert!(
+        b"a part".starts_with(&read_to_reset(connect(address_of(&resolve(listener).unwrap()))))
+    );
 }
 
 #[test]

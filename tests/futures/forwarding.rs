@@ -1,15 +1,17 @@
 //! In a drain, input that had arrived reaches the stream that a future passes it on to.
 
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, UdpSocket};
 use std::thread;
 use std::time::Duration;
 
-use netloop::EventLoop;
-use netloop::codec::Lines;
+use netloop::codec::{Lines, Raw};
 use netloop::task::{self, Datagrams, Stream};
+use netloop::{EventLoop, Server};
 
-use crate::common::{PATIENCE, connect, ms, poll_turns, turn};
+use crate::common::{
+    Echo, PATIENCE, address_of, connect, group_of, ms, poll_turns, resolve, stall, turn,
+};
 
 const MESSAGES: usize = 40;
 
@@ -98,4 +100,33 @@ fn a_busy_future_that_takes_no_input_puts_the_drain_off_only_briefly() {
     poll_turns(&mut event_loop, 2);
     (0..40).take_while(|_| !told.is_finished()).for_each(|_| turn(&mut event_loop, PATIENCE));
     assert!(told.is_finished());
+}
+
+#[test]
+fn futures_that_the_input_has_spawned_on_another_loop_run_first() {
+    const LINES: usize = 200;
+    let (group, listener) = (group_of(2), TcpListener::bind("127.0.0.1:0").unwrap());
+    let (receiver, home) = (connect(listener.local_addr().unwrap()), group[1].clone());
+    let accepted = listener.accept().unwrap().0;
+    let sink = resolve(home.submit(|cx, _| cx.register(accepted, Raw, Echo).unwrap())).unwrap();
+    let write = move || async move {
+        thread::sleep(ms(1));
+        task::with_loop(|cx, _: &mut ()| cx.channel(sink)?.write(b"x"))
+    };
+    let forward = move |stream: Stream<Lines>| async move {
+        stream.send(b"ready").await?;
+        while stream.recv().await?.is_some() {
+            _ = home.spawn(write);
+        }
+        Ok(())
+    };
+    let server = Server::new(&group[0])
+        .bind("127.0.0.1:0", move |_| task::serve(Lines::default(), forward.clone()));
+    let mut client = connect(address_of(&resolve(server).unwrap()));
+    client.read_exact(&mut [0; 6]).unwrap();
+    let stalled = stall(&group[0]);
+    client.write_all(&[b'\n'; LINES]).unwrap();
+    _ = group.shutdown_gracefully(Duration::ZERO, PATIENCE);
+    drop(stalled);
+    assert_eq!(io::read_to_string(receiver).unwrap().len(), LINES);
 }

@@ -12,7 +12,7 @@ use netloop::codec::{Lines, Raw};
 use netloop::task::{self, Datagrams, Stream};
 use netloop::{Error, EventLoop, Promise, ShutdownReport, TestDatagram, TestLoop};
 
-use crate::common::{PATIENCE, group_of, ms, resolve};
+use crate::common::{Echo, PATIENCE, group_of, ms, resolve};
 use crate::{Log, OnDrop, echo_lines, serve};
 
 fn shut_down(test: &mut TestLoop, timeout: Duration) -> Promise<ShutdownReport> {
@@ -102,6 +102,23 @@ fn only_a_streams_own_notice_of_the_drain_closes_it_cleanly() {
         let expected = if is_connected { &b"head\nbody\n"[..] } else { b"head\n" };
         assert_eq!((&test.output(id)[..], test.was_reset(id)), (expected, !is_connected));
     }
+}
+
+#[test]
+fn a_handler_that_a_future_upgrades_to_in_a_drain_is_told() {
+    let mut test = TestLoop::new(());
+    test.with(|cx, _| {
+        cx.spawn(async {
+            let stream = Stream::connect("backend:1", Raw).await?;
+            stream.recv().await?;
+            task::with_loop(|cx, _: &mut ()| {
+                cx.channel(stream.id()).map(|mut ch| ch.upgrade(Raw, Echo))
+            })
+        })
+    });
+    let ((id, _), _) = (test.accept().unwrap(), shut_down(&mut test, PATIENCE));
+    test.feed(id, b"upgrade");
+    assert!(test.has_output_ended(id) && !test.was_reset(id));
 }
 
 #[test]

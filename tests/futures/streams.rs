@@ -462,3 +462,31 @@ mod starttls {
         assert!(talk(b"STARTTLS\ninjected").is_err());
     }
 }
+
+#[test]
+fn a_flush_does_not_take_an_earlier_handlers_mark_for_its_own() {
+    struct First(Log);
+
+    impl netloop::Handler for First {
+        type Codec = Raw;
+
+        fn on_read(&mut self, ch: &mut netloop::Channel, _: &mut (), _: &[u8]) -> io::Result<()> {
+            ch.write(b"old").and(ch.mark(1))?;
+            let log = self.0.clone();
+            let (codec, handler) = task::serve(Raw, |stream| async move {
+                stream.send(b"the rest").await?;
+                stream.flush().await.map(|()| log.add("flushed"))
+            });
+            ch.upgrade(codec, handler);
+            Ok(())
+        }
+    }
+
+    let (mut test, log) = (TestLoop::new(()), Log::default());
+    let id = test.open(Raw, First(log.clone()));
+    test.set_window(id, 6);
+    test.feed(id, b"go");
+    assert!(log.take().is_empty());
+    assert_eq!([test.output(id), test.output(id)].concat(), b"oldthe rest");
+    assert_eq!(log.take(), ["flushed"]);
+}

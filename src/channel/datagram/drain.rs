@@ -5,9 +5,10 @@
 
 use super::endpoint::{Endpoint, Pauses};
 use crate::event_loop::Context;
+use crate::sys::datagram::most_waiting;
 use crate::table::Key;
 
-/// How many datagrams are delivered ahead of `on_drain` or a detach: more than a default socket buffer holds.
+/// The most datagrams that are delivered ahead of `on_drain` or a detach: more than a default socket buffer holds.
 pub(super) const LAST_PACKETS: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -20,8 +21,10 @@ pub(super) enum Drain {
     Told,
 }
 
-impl Drain {
-    pub(super) const BEGUN: Drain = Drain::Reading(LAST_PACKETS);
+impl<S> Endpoint<S> {
+    pub(super) fn begin_drain(&mut self) {
+        self.drain = Drain::Reading(most_waiting(self.port.socket()).min(LAST_PACKETS));
+    }
 }
 
 impl<S> Context<S> {

@@ -16,7 +16,6 @@ use std::io;
 use std::sync::Arc;
 
 pub use self::api::{DatagramId, DatagramSocket};
-use self::drain::Drain;
 use self::endpoint::{Endpoint, Fate};
 pub use self::handler::DatagramHandler;
 pub use self::options::DatagramOptions;
@@ -120,7 +119,7 @@ impl<S> Datagrams<S> {
 
     pub(super) fn drain(&mut self) {
         for key in self.endpoints.keys() {
-            self.change(key, |endpoint| endpoint.drain = Drain::BEGUN);
+            self.change(key, Endpoint::begin_drain);
         }
     }
 

@@ -3,7 +3,6 @@
 use std::io;
 use std::os::fd::OwnedFd;
 
-use super::drain::Drain;
 use super::endpoint::Endpoint;
 use super::{BindInMemory, DatagramHandler, DatagramId, DatagramOptions, DatagramSocket};
 use crate::channel::phase::Phase;
@@ -107,10 +106,10 @@ impl<S> Context<S> {
         self.check_open()?;
         let endpoint =
             Endpoint::new(port, file, *options, Box::new(handler), std::any::type_name::<H>());
-        let drain = if self.is_serving() { Drain::NotBegun } else { Drain::BEGUN };
+        let is_draining = !self.is_serving();
         let (channels, selector) = self.channels_and_selector();
         let key = channels.datagrams.insert(endpoint, selector)?;
-        channels.datagrams.change(key, |endpoint| endpoint.drain = drain);
+        channels.datagrams.change(key, |endpoint| is_draining.then(|| endpoint.begin_drain()));
         Ok(DatagramId { owner: self.loop_id(), key })
     }
 

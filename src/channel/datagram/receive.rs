@@ -11,7 +11,7 @@ use super::turn::KEPT_QUEUE_BYTES;
 use super::{DatagramPeer, Packet};
 use crate::error::{describe, describe_about};
 use crate::event_loop::{Context, Line, Time, Worker};
-use crate::sys::datagram::{BATCH, MERGED_BYTES, Received};
+use crate::sys::datagram::{BATCH, MERGED_BYTES, Received, most_waiting};
 use crate::sys::{Interest, socket};
 use crate::table::Key;
 use crate::wire::Address;
@@ -35,10 +35,7 @@ fn has_burst(batch: &[Received]) -> bool {
 /// Drops what was in the socket's buffer when this began. Under a flood that is the lesser evil: the socket's next
 /// owner is prepared for loss, and not for two datagrams in one.
 fn discard_waiting(socket: &socket::Socket) {
-    /// The least that Linux charges to the buffer for a datagram.
-    const LEAST_CHARGE: usize = 256;
-    let most = socket.recv_buffer_size().unwrap_or(0) / LEAST_CHARGE + 1;
-    _ = (0..most).try_for_each(|_| socket.recv(&mut []).map(drop));
+    _ = (0..most_waiting(socket)).try_for_each(|_| socket.recv(&mut []).map(drop));
 }
 
 impl<S> Endpoint<S> {

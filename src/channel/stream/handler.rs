@@ -415,6 +415,8 @@ pub(super) enum Stopped {
 pub(super) trait AnyHandler<S>: Any {
     fn name(&self) -> &'static str;
 
+    fn serves_futures(&self) -> bool;
+
     /// Decodes and delivers the batch, until its bytes run out or the channel may not go on.
     fn deliver(
         &mut self,
@@ -442,6 +444,10 @@ pub(super) trait AnyHandler<S>: Any {
 impl<S: 'static, H: Handler<S>> AnyHandler<S> for H {
     fn name(&self) -> &'static str {
         std::any::type_name::<H>()
+    }
+
+    fn serves_futures(&self) -> bool {
+        self.is_pulled()
     }
 
     fn deliver(

@@ -11,6 +11,7 @@ mod status;
 mod stop_signals;
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -51,6 +52,10 @@ enum Stage {
     RunningForwardedMessages,
     /// The same for these tasks.
     RunningForwardedTasks(TaskCounts),
+    /// The same for the guest's work before this serial number, and for what that goes on to do.
+    RunningForwardedFutures(u64),
+    /// A message is on its way that tells the handlers.
+    AboutToTell,
     Draining {
         last_task: Time,
     },
@@ -174,7 +179,7 @@ impl<S> Context<S> {
         if let Stage::RunningForwardedTasks(forwarded) = &mut self.life.stage
             && forwarded.count_off(ran, waiting)
         {
-            self.tell_of_drain(state);
+            self.life.stage = Stage::RunningForwardedFutures(self.waiting_at_guest().end);
         }
         let are_siblings_ready = || self.life.group_drain.as_ref().is_none_or(|it| it.has_begun());
         match self.life.stage {
@@ -196,7 +201,15 @@ impl<S> Context<S> {
 
     fn is_delivering(&mut self, now: Time) -> bool {
         self.upper.hooks().is_some_and(|hooks| hooks.is_delivering(self))
-            || self.has_work() && self.guest.as_ref().is_some_and(|it| it.may_be_taking_input(now))
+            || self.is_guest_at_work(now)
+    }
+
+    fn is_guest_at_work(&self, now: Time) -> bool {
+        self.has_work() && self.guest.as_ref().is_some_and(|it| it.may_be_taking_input(now))
+    }
+
+    fn waiting_at_guest(&self) -> Range<u64> {
+        self.guest.as_ref().map_or(0..0, |guest| guest.waiting())
     }
 
     fn advance_deliveries(&mut self, now: Time) {
@@ -214,6 +227,13 @@ impl<S> Context<S> {
             _ = self
                 .handle
                 .post(|cx, _| cx.life.stage = Stage::RunningForwardedTasks(cx.waiting_tasks()));
+        }
+        if let Stage::RunningForwardedFutures(end) = self.life.stage
+            && self.waiting_at_guest().start >= end
+            && !self.is_guest_at_work(now)
+        {
+            self.life.stage = Stage::AboutToTell;
+            _ = self.handle.post(|cx, state| cx.tell_of_drain(state));
         }
     }
 

@@ -164,8 +164,8 @@ async fn run(mut stream: Stream<Pieces>, plan: Plan, record: Shared) -> io::Resu
             return Ok(());
         }
         Ending::Cancel | Ending::TimeOut => {
-            // Only the last owner ends a stream, and the other has vouched for all that came before this write.
-            _ = (receiver.await, stream.send(&[]).await);
+            // Its clone must be gone, for only the last owner ends a stream.
+            _ = receiver.await;
             let stalled = hold_for_ever(stream);
             match plan.ending {
                 Ending::Cancel => task::spawn(stalled).cancel(),

@@ -100,7 +100,10 @@ impl<S> Context<S> {
         entry.compact();
         // While it is being read, its input is lifted out.
         let state = *entry.state();
-        if entry.has_input() && (state.wants_bytes(true) || state.inflow.awaits_turn()) {
+        if entry.has_input() && state.inflow.awaits_turn() {
+            // Its peer has kept up for a whole slice, however little of its frame is still to come.
+            entry.charge_input(usize::MAX);
+        } else if entry.has_input() && state.wants_bytes(true) {
             let undecoded =
                 entry.conn.stream.input.as_ref().filter(|_| state.inflow.has_undecoded());
             let waiting = undecoded.map_or(0, |input| input.pending().len());

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 
+use crate::channel::phase::Drain;
 use crate::channel::stream::calls::Channel;
 use crate::channel::stream::handler::{AnyHandler, AnyPipeline, Handler};
 use crate::channel::stream::notices::Notice;
@@ -59,6 +60,12 @@ impl<S> Context<S> {
         entry.set_hold(Hold::Upgrade, false);
         entry.set_hold(Hold::Pull, false);
         entry.change().inflow.put_off_decoding();
+        // One handler can pass the news of a drain on to the next, but not to or from a future.
+        let has_future = handler.serves_futures()
+            || entry.conn.handler.as_ref().is_some_and(|it| it.serves_futures());
+        if has_future && entry.state().life.drain() == Drain::Told {
+            entry.change().life.set_drain(Drain::Answering);
+        }
         let old_pipeline = std::mem::replace(&mut entry.conn.pipeline, pipeline);
         let old_handler = entry.conn.handler.replace(handler);
         let is_open_still_to_come = entry.state().inflow.is_held_by(Hold::Open);

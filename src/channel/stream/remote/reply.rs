@@ -19,7 +19,8 @@ impl<M: ?Sized, S> Channel<'_, M, S> {
     ///
     /// While the [window](crate::ChannelOptions::reply_window) is full, no message is delivered. A
     /// close, a half-close, an upgrade and [`on_drain`](crate::Handler::on_drain) wait for the
-    /// replies. A failure does not, unless `on_error` writes something.
+    /// replies. A failure does not, unless `on_error` writes something. A drain reads no more meanwhile, so reserve a
+    /// place only once its whole request has come.
     ///
     /// Replies are encoded in order, but an ordinary write is encoded at once. If your codec's output depends
     /// on what it encoded before, reserve every reply.
