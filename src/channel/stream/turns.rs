@@ -84,7 +84,7 @@ impl<S> Context<S> {
 impl<S> Entry<'_, S> {
     pub(super) fn count_slice_of_batch(&mut self) {
         self.conn.slices_waited = self.conn.slices_waited.wrapping_add(1);
-        if self.conn.slices_waited % SLICES_PER_SEND == 0 {
+        if self.conn.slices_waited.is_multiple_of(SLICES_PER_SEND) {
             _ = self.transmit();
         }
     }
