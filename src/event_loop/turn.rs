@@ -240,7 +240,7 @@ impl<S> EventLoop<S> {
         outbox::wake_all();
         let ended = self.cx.clock.now();
         self.record_turn(&TurnTimes { wait_began, woke, tasks, ended });
-        if self.cx.must_end(ended) {
+        if self.cx.must_end(&mut self.state, ended) {
             self.finish();
         }
         ended

@@ -204,3 +204,18 @@ fn a_loop_that_is_ready_takes_work_and_shuts_down_while_another_is_still_startin
     });
     assert_eq!(resolve(group[1].submit(|_, _| 8)).unwrap(), 8);
 }
+
+#[test]
+fn a_loop_that_is_started_in_a_drain_ends_however_late_its_starter_hears_of_it() {
+    let slow_in_the_middle = |index| std::thread::sleep(ms(if index == 1 { 100 } else { 0 }));
+    let group = EventLoopGroup::builder().threads(3).build_with(slow_in_the_middle).unwrap();
+    let (release, released) = std::sync::mpsc::channel::<()>();
+    let job = group[0].submit(|cx, _| cx.offload(move || released.recv(), |_, _, _| ()));
+    resolve(job).unwrap().unwrap();
+    let report = group.shutdown_gracefully(ms(0), 10 * PATIENCE);
+    wait_until("the drain begins", || !resolve(group[0].submit(|cx, _| cx.is_serving())).unwrap());
+    // It waits for the slow one before it turns to the last.
+    group.submit_to_all(|_, _| ()).into_iter().for_each(|task| resolve(task).unwrap());
+    drop(release);
+    resolve(report).unwrap();
+}

@@ -109,6 +109,7 @@ impl<S> Launch<S> {
             EventLoop::assemble(handle, owning, selector, commons, &self.options, state);
         drop(self);
         _ = report.send(Ok(()));
+        event_loop.handle.0.inbox.await_opening();
         // Only the user's selector, strategy, queue or state can still panic here.
         if let Err(panic) = unwind::catch(|| event_loop.run_to_end()) {
             event_loop.fail(panic.into());

@@ -54,8 +54,6 @@ enum Stage {
     RunningForwardedTasks(TaskCounts),
     /// The same for the guest's work before this serial number, and for what that goes on to do.
     RunningForwardedFutures(u64),
-    /// A message is on its way that tells the handlers.
-    AboutToTell,
     Draining {
         last_task: Time,
     },
@@ -212,7 +210,7 @@ impl<S> Context<S> {
         self.guest.as_ref().map_or(0..0, |guest| guest.waiting())
     }
 
-    fn advance_deliveries(&mut self, now: Time) {
+    fn advance_deliveries(&mut self, state: &mut S, now: Time) {
         if let Stage::Delivering { until } = self.life.stage
             && (now >= until || !self.is_delivering(now))
         {
@@ -232,8 +230,7 @@ impl<S> Context<S> {
             && self.waiting_at_guest().start >= end
             && !self.is_guest_at_work(now)
         {
-            self.life.stage = Stage::AboutToTell;
-            _ = self.handle.post(|cx, state| cx.tell_of_drain(state));
+            self.tell_of_drain(state);
         }
     }
 
@@ -285,11 +282,11 @@ impl<S> Context<S> {
 
     /// Called as a turn ends. Returns whether the loop does too.
     #[inline]
-    pub(super) fn must_end(&mut self, now: Time) -> bool {
+    pub(super) fn must_end(&mut self, state: &mut S, now: Time) -> bool {
         if matches!(self.life.stage, Stage::Serving) {
             return false;
         }
-        self.advance_deliveries(now);
+        self.advance_deliveries(state, now);
         if now < self.shutdown_deadline() {
             return false;
         }

@@ -100,6 +100,12 @@ impl<S> Inbox<S> {
         }
     }
 
+    /// For the loop's own thread, once it has reported its start. A message may be waiting for its first turn, and
+    /// what that posts must not be refused because the starting thread has yet to open the gate.
+    pub(crate) fn await_opening(&self) {
+        _ = self.gate.start(|starter| starter.finish());
+    }
+
     pub(crate) fn start(&self) -> io::Result<()> {
         self.enter().map(drop)
     }
