@@ -23,7 +23,7 @@ const SHORTEST_IN_BURST: usize = 512;
 /// How often a detach tries to find a moment at which nothing merged is waiting.
 const ATTEMPTS_TO_UNMERGE: usize = 8;
 
-/// Each slot begins on a cache line. Where glibc would put it, the kernel's copy of a burst is a third slower on AMD's cores.
+/// Each slot begins on a cache line. Where glibc would put it, a burst costs an eighth more on AMD's cores.
 const SLOT_ALIGNMENT: usize = 64;
 
 fn has_burst(batch: &[Received]) -> bool {
