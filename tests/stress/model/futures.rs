@@ -151,7 +151,7 @@ impl Drop for Cancels {
 
 async fn run(mut stream: Stream<Pieces>, plan: Plan, record: Shared) -> io::Result<()> {
     let receiver = task::spawn(receive(stream.clone(), plan, Arc::clone(&record)));
-    let bystander = (plan.ending == Ending::Drop && plan.seed % 2 == 0)
+    let bystander = (plan.ending == Ending::Drop && plan.seed.is_multiple_of(2))
         .then(|| task::spawn(hold_for_ever(stream.clone())));
     let _cancelled_at_the_end = Cancels(bystander);
     let note = |error: &io::Error| record.lock().unwrap().error = Some(error.to_string());
